@@ -1,0 +1,1 @@
+"""The `uniter` command: one thin file per subcommand."""

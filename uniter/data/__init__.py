@@ -1,0 +1,1 @@
+"""The two stores, and the way from them to packed batches."""

@@ -1,0 +1,107 @@
+"""What a feature store holds on disk. docs/formats.md describes it for users."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
+
+from uniter.errors import UniterError
+from uniter.files import check_format_version, read_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+INDEX_SUFFIX = ".index.parquet"
+MAX_REGIONS = 1024
+
+DTYPES = {"features": "<f2", "boxes": "<f4", "confidences": "<f2", "soft_labels": "<f2"}
+
+# One row per image. `X_at` is where the values of array X start in the shard, in bytes.
+INDEX_SCHEMA = pa.schema(
+    [("key", pa.string()), ("count", pa.int32()), ("width", pa.int32()), ("height", pa.int32())]
+    + [(f"{name}_at", pa.int64()) for name in DTYPES]
+    + [(f"{name}_checksum", pa.uint64()) for name in DTYPES]
+)
+
+
+@dataclass(frozen=True)
+class Regions:
+    """The n regions of one image.
+
+    Attributes:
+        features: [n, feature_size].
+        boxes: [n, 4], as x1, y1, x2, y2 divided by the image's width and height.
+        confidences: [n].
+        soft_labels: [n, num_classes], with the background in column 0, or None.
+        width, height: of the image, in pixels; 0 when unknown.
+    """
+
+    features: np.ndarray
+    boxes: np.ndarray
+    confidences: np.ndarray
+    soft_labels: np.ndarray | None = None
+    width: int = 0
+    height: int = 0
+
+
+class Manifest(BaseModel):
+    """What all images of a store share.
+
+    Attributes:
+        detector: whatever decides the meaning of a feature, such as network and weights. A model
+            only accepts features whose `detector` equals the one it was trained on.
+        settings: whatever decides which regions are kept.
+        num_classes: soft-label columns, background included; 0 without soft labels.
+    """
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format_version: int = FORMAT_VERSION
+    detector: dict[str, JsonValue]
+    settings: dict[str, JsonValue] = {}
+    feature_size: int
+    num_classes: int
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        path = folder / MANIFEST
+        if not path.is_file():
+            raise UniterError(
+                f"{folder} is not a feature store: it has no {MANIFEST}. "
+                f"Make one with `uniter extract IMAGES --out {folder}`."
+            )
+        fields = read_json(path)
+        if isinstance(fields, dict):
+            check_format_version(path, fields.get("format_version"), FORMAT_VERSION)
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            raise UniterError(f"{path} is damaged. Restore it from a copy.") from error
+
+    def shapes(self, count: int) -> dict[str, tuple[int, ...]]:
+        """The shape of each array stored for an image of `count` regions."""
+        shapes = {
+            "features": (count, self.feature_size),
+            "boxes": (count, 4),
+            "confidences": (count,),
+        }
+        return shapes | ({"soft_labels": (count, self.num_classes)} if self.num_classes else {})
+
+
+def checksum(values: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(values.data)
+
+
+def index_path(shard: Path) -> Path:
+    return shard.with_suffix(INDEX_SUFFIX)
+
+
+def finished_shards(folder: Path) -> list[Path]:
+    """A shard counts once its index exists, because the index is written last."""
+    return sorted(
+        index.with_name(index.name.removesuffix(INDEX_SUFFIX) + ".tar")
+        for index in folder.glob(f"*{INDEX_SUFFIX}")
+    )

@@ -1,0 +1,161 @@
+"""Appending images to a feature store, one whole shard at a time."""
+
+import io
+import json
+import tarfile
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from filelock import FileLock, Timeout
+
+from uniter.data.store.format import (
+    DTYPES,
+    INDEX_SCHEMA,
+    MANIFEST,
+    MAX_REGIONS,
+    Manifest,
+    Regions,
+    checksum,
+    finished_shards,
+    index_path,
+)
+from uniter.data.store.reader import FeatureStore
+from uniter.errors import UniterError
+from uniter.files import atomic, write_json
+
+IMAGES_PER_SHARD = 1000
+
+
+class StoreWriter:
+    """Creates or extends a store. Use it in a `with` block.
+
+    Images wait in memory until they fill a shard or the block ends, however it ends. A killed
+    process loses only those. Processes may write side by side if each has its own `part`.
+
+    Attributes:
+        keys: the images stored so far, by earlier runs too.
+    """
+
+    def __init__(
+        self,
+        folder: Path | str,
+        manifest: Manifest,
+        part: int = 0,
+        images_per_shard: int = IMAGES_PER_SHARD,
+    ) -> None:
+        self.folder, self.manifest = Path(folder), manifest
+        self.keys: set[str] = set()
+        self._prefix, self._images_per_shard = f"{part:04d}-", images_per_shard
+        self._waiting: list[tuple[dict[str, Any], dict[str, np.ndarray]]] = []
+        self._lock = FileLock(self.folder / f".{self._prefix}lock", blocking=False)
+
+    def __enter__(self) -> Self:
+        if not (self.folder / MANIFEST).exists():
+            write_json(self.folder / MANIFEST, self.manifest.model_dump())
+        try:
+            self._lock.acquire()
+        except Timeout as error:
+            raise UniterError(
+                f"Another process is writing the same part of {self.folder}. "
+                "Wait for it, or give each process its own part."
+            ) from error
+        try:
+            self._resume()
+        except BaseException:
+            self._lock.release()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self._write_shard()
+        finally:
+            self._lock.release()
+
+    def add(self, key: str, regions: Regions) -> None:
+        if key in self.keys:
+            raise UniterError(f"Two images have the key {key!r}. Rename one of them.")
+        arrays = self._checked_arrays(key, regions)
+        self._waiting.append(
+            ({"key": key, "width": regions.width, "height": regions.height}, arrays)
+        )
+        self.keys.add(key)
+        if len(self._waiting) >= self._images_per_shard:
+            self._write_shard()
+
+    def _resume(self) -> None:
+        store = FeatureStore(self.folder)
+        for field, stored in store.manifest:
+            if stored != (wanted := getattr(self.manifest, field)):
+                raise UniterError(
+                    f"{self.folder} holds features with {field} {stored}, not {wanted}. "
+                    "Use the same options as before, or another output folder."
+                )
+        self.keys = set(store.keys.to_pylist())
+        names = (shard.stem for shard in finished_shards(self.folder))
+        own = [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+        self._next_shard = max(map(int, own), default=-1) + 1
+        for leftover in self.folder.glob(f".{self._prefix}*.partial"):
+            leftover.unlink()
+
+    def _checked_arrays(self, key: str, regions: Regions) -> dict[str, np.ndarray]:
+        count = len(regions.features)
+        if not 1 <= count <= MAX_REGIONS:
+            raise UniterError(f"The image {key!r} has {count} regions; give 1 to {MAX_REGIONS}.")
+        arrays = {}
+        for name, shape in self.manifest.shapes(count).items():
+            values = getattr(regions, name)
+            if np.shape(values) != shape:
+                raise UniterError(
+                    f"The image {key!r} has {name} of shape {np.shape(values)}, but {self.folder} "
+                    f"needs {shape}. Features from another detector go in another store."
+                )
+            with np.errstate(over="ignore"):
+                arrays[name] = np.array(values, DTYPES[name], order="C")
+            if not np.isfinite(arrays[name]).all():
+                raise UniterError(
+                    f"The image {key!r} has {name} that are NaN or too large for "
+                    f"{arrays[name].dtype}. Check the detector's weights and preprocessing."
+                )
+        return arrays
+
+    def _write_shard(self) -> None:
+        if not self._waiting:
+            return
+        shard = self.folder / f"{self._prefix}{self._next_shard:06d}.tar"
+        with atomic(shard) as scratch, tarfile.open(scratch, "w") as tar:
+            # Samples are numbered, because WebDataset splits names at their first dot.
+            rows = [
+                _write_sample(tar, f"{shard.stem}-{number:06d}", image, arrays)
+                for number, (image, arrays) in enumerate(self._waiting)
+            ]
+        schema = INDEX_SCHEMA.with_metadata({"shard_bytes": str(shard.stat().st_size)})
+        with atomic(index_path(shard)) as scratch:
+            pq.write_table(pa.Table.from_pylist(rows, schema), scratch, write_page_checksum=True)
+        self._waiting = []
+        self._next_shard += 1
+
+
+def _write_sample(
+    tar: tarfile.TarFile, sample: str, image: dict[str, Any], arrays: dict[str, np.ndarray]
+) -> dict[str, Any]:
+    """Append one image's members, and return its row of the index."""
+    _write_member(tar, f"{sample}.json", json.dumps(image).encode())
+    row = image | {"count": len(arrays["features"])}
+    for name, values in arrays.items():
+        npy = io.BytesIO()
+        np.save(npy, values)
+        end = _write_member(tar, f"{sample}.{name}.npy", npy.getvalue())
+        row |= {f"{name}_at": end - values.nbytes, f"{name}_checksum": checksum(values)}
+    return row
+
+
+def _write_member(tar: tarfile.TarFile, name: str, content: bytes) -> int:
+    """Returns the offset at which the content ends."""
+    member = tarfile.TarInfo(name)
+    member.size = len(content)
+    tar.addfile(member, io.BytesIO(content))
+    return tar.offset - (-len(content) % tarfile.BLOCKSIZE)

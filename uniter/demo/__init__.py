@@ -1,0 +1,1 @@
+"""A whole pretraining run on generated scenes."""

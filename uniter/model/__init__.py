@@ -1,0 +1,1 @@
+"""The UNITER encoder as a transformers model."""

@@ -1,0 +1,1 @@
+"""Attention and optimal transport on packed batches."""

@@ -1,0 +1,1 @@
+"""What a model is trained to do: its steps, its heads and its scores."""
