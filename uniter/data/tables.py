@@ -1,0 +1,220 @@
+"""Streaming the rows of CSV, TSV and JSON Lines files, as people really save them."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from uniter.data.text_files import MAX_LINE_LENGTH, Lines, line_error, read_lines
+from uniter.errors import UniterError
+
+HEADER_WITHIN_LINES = 100
+
+Rows = Iterator[tuple[int, dict[str, Any]]]
+_Records = Iterator[tuple[int, list[str]]]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A wanted column. In a file, its heading is `name`, or failing that one of the `aliases`."""
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    required: bool = True
+
+
+def read_table(
+    path: Path, columns: Sequence[Column], mapping: Mapping[str, str] | None = None
+) -> Rows:
+    """Yield each row's line number and its values by column name, without surrounding spaces.
+
+    Values are text, except for JSON lists and objects. Optional columns that the file lacks are
+    left out. `mapping` gives the user's heading for a column, or "" to ignore an optional one.
+    """
+    finder = _ColumnFinder(path, columns, mapping or {})
+    lines = read_lines(path)
+    top = list(islice(lines, HEADER_WITHIN_LINES))
+    first = next((line.lstrip() for _, line in top if line.strip()), None)
+    if first is None:
+        raise UniterError(f"{path} is empty. Check the path, or copy it again.")
+    if first.startswith("{") or {".json", ".jsonl"} & set(path.suffixes[-2:]):
+        return _json_rows(path, chain(top, lines), finder)
+    number, delimiter, header = _find_header(top, finder)
+    return _delimited_rows(
+        path, chain(top[number:], lines), delimiter, header, finder.places(number, header)
+    )
+
+
+class _ColumnFinder:
+    """Finds the wanted columns among a file's headings, ignoring case, spaces and punctuation."""
+
+    def __init__(self, path: Path, columns: Sequence[Column], mapping: Mapping[str, str]) -> None:
+        self.path = path
+        names = [column.name for column in columns]
+        if unknown := sorted(mapping.keys() - names):
+            raise UniterError(f"There is no column {unknown[0]!r} to map. Choose from {names}.")
+        claimed = set(map(_plain, mapping.values()))
+        self.wanted: dict[str, Column] = {}
+        for column in columns:
+            if heading := mapping.get(column.name):
+                self.wanted[column.name] = Column(heading)
+            elif column.required or not (column.name in mapping or column.name in claimed):
+                aliases = tuple(alias for alias in column.aliases if _plain(alias) not in claimed)
+                self.wanted[column.name] = replace(column, aliases=aliases)
+
+    def required_found(self, headings: Sequence[str]) -> int:
+        return sum(bool(_fits(c, headings)) for c in self.wanted.values() if c.required)
+
+    def places(self, number: int, headings: Sequence[str]) -> dict[str, int]:
+        places = {}
+        for name, column in self.wanted.items():
+            fits = _fits(column, headings)
+            if len(fits) == 1:
+                places[name] = fits[0]
+            elif fits or column.required:
+                shown = [headings[place] for place in fits] or list(headings[:20])
+                problem = "several columns could be" if fits else "no column is headed"
+                raise line_error(
+                    self.path,
+                    number,
+                    f"{problem} {column.name!r}: found {shown}. "
+                    f"Head one column so, or choose one with --column {name}=HEADING.",
+                )
+        return places
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold())
+
+
+def _fits(column: Column, headings: Sequence[str]) -> list[int]:
+    plain = list(map(_plain, headings))
+    for names in ({_plain(column.name)}, set(map(_plain, column.aliases))):
+        if places := [place for place, heading in enumerate(plain) if heading in names]:
+            return places
+    return []
+
+
+def _json_rows(path: Path, lines: Lines, finder: _ColumnFinder) -> Rows:
+    places_by_keys: dict[tuple[str, ...], dict[str, int]] = {}
+    for number, line in lines:
+        if not line.strip():
+            continue
+        remedy = "Write one JSON object on each line."
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError) as error:
+            problem = getattr(error, "msg", error)
+            raise line_error(path, number, f"this is not JSON ({problem}). {remedy}") from error
+        if not isinstance(record, dict):
+            raise line_error(path, number, f"this is not a JSON object. {remedy}")
+        keys, values = tuple(record), list(record.values())
+        if keys not in places_by_keys:
+            places_by_keys[keys] = finder.places(number, keys)
+        yield number, {name: as_text(values[at]) for name, at in places_by_keys[keys].items()}
+
+
+def as_text(value: Any) -> Any:
+    """A JSON value as a table's cell would hold it. Lists and objects stay as they are."""
+    if isinstance(value, str):
+        return value.strip()
+    if isinstance(value, list | dict):
+        return value
+    return "" if value is None else json.dumps(value)
+
+
+def _find_header(top: list[tuple[int, str]], finder: _ColumnFinder) -> tuple[int, str, list[str]]:
+    """The first line, and the delimiter, that give the most required columns."""
+    candidates = [
+        (number, delimiter, [cell.strip() for cell in cells])
+        for number, line in top
+        if line.strip()
+        for delimiter in "\t,;|"
+        for cells in csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter)
+    ]
+    return max(
+        candidates, key=lambda c: (finder.required_found(c[2]), len(c[2]) > 1, -c[0], len(c[2]))
+    )
+
+
+def _delimited_rows(
+    path: Path, lines: Lines, delimiter: str, header: list[str], places: dict[str, int]
+) -> Rows:
+    width = max(place for place, heading in enumerate(header) if heading) + 1
+    if delimiter in ",;":
+        records = _quoted_records(path, lines, delimiter)
+    else:
+        records = _loosely_quoted_records(path, lines, delimiter, width)
+    for number, cells in records:
+        cells = [cell.strip() for cell in cells]
+        if not any(cells) or cells == header:
+            continue
+        if not width <= len(cells) <= len(header) or any(cells[width:]):
+            raise line_error(
+                path,
+                number,
+                f"the row has {len(cells)} cells, and the header names {width}. Give every row "
+                f"every cell, and put double quotes around text that contains {delimiter!r}.",
+            )
+        yield number, {name: cells[place] for name, place in places.items()}
+
+
+def _quoted_records(path: Path, lines: Lines, delimiter: str) -> _Records:
+    start = 0
+
+    def texts() -> Iterator[str]:
+        nonlocal start
+        for number, line in lines:
+            start = start or number
+            yield line
+
+    try:
+        for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True):
+            yield start, cells
+            start = 0
+    except csv.Error as error:
+        raise _bad_quotes(path, start) from error
+
+
+def _loosely_quoted_records(path: Path, lines: Lines, delimiter: str, width: int) -> _Records:
+    """Spreadsheets quote tab-separated cells as in CSV, and scripts write quotes as plain text.
+
+    So an open quote runs on to the next line, unless both lines are whole rows.
+    """
+
+    def whole(text: str) -> bool:
+        return text.count(delimiter) >= width - 1
+
+    def cells(text: str) -> list[str]:
+        if '"' in text:
+            with suppress(csv.Error):
+                unquoted = next(csv.reader([text], delimiter=delimiter, strict=True))
+                if len(unquoted) >= width:
+                    return unquoted
+        if "\n" in text.rstrip():
+            raise _bad_quotes(path, start)
+        return text.split(delimiter)
+
+    start, record = 0, ""
+    for number, line in lines:
+        runs_on = record.count('"') % 2 and not (whole(record) and whole(line))
+        if runs_on and len(record) < MAX_LINE_LENGTH:
+            record += line
+        else:
+            yield start, cells(record)
+            start, record = number, line
+    yield start, cells(record)
+
+
+def _bad_quotes(path: Path, number: int) -> UniterError:
+    return line_error(
+        path,
+        number,
+        f"a quote is not closed where its cell ends, or the cell has over "
+        f'{csv.field_size_limit():,} characters. Close it, and write "" for a quote inside it.',
+    )
