@@ -1,6 +1,7 @@
 """Matching the image names that people write in tables to the keys of a feature store."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +9,7 @@ import pyarrow.compute as pc
 
 from uniter.errors import UniterError
 
-Strings = pa.Array | pa.ChunkedArray
+Strings: TypeAlias = pa.Array | pa.ChunkedArray
 
 # Only these count as extensions: "scan.2" and "scan" are different images.
 _EXTENSION = r"(?i)\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|p[bgp]m)$"

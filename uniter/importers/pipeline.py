@@ -1,0 +1,101 @@
+"""One import: read the sources, apply the selection, write the example table."""
+
+import mmap
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+import pyarrow as pa
+from tqdm import tqdm
+
+from uniter.data.examples import examples_schema, to_batches, write_batches
+from uniter.errors import UniterError
+from uniter.importers import captions, coco, flickr
+from uniter.importers.format import Example, Format
+from uniter.importers.selection import Selection, Selector
+
+FORMATS = {"captions": captions.FORMAT, "coco": coco.FORMAT, "flickr": flickr.FORMAT}
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Numbers of examples: written to each split, and left out for each reason."""
+
+    splits: dict[str, int]
+    excluded: int
+    without_features: int
+
+
+def import_examples(
+    format: str | Format,
+    sources: Path | str | Sequence[Path | str],
+    out: Path | str,
+    selection: Selection | None = None,
+    *,
+    columns: Mapping[str, str] | None = None,
+    overwrite: bool = False,
+) -> Summary:
+    """Write the example table in `out`. `columns` maps our column names to a table's headings."""
+    paths = [Path(sources)] if isinstance(sources, Path | str) else list(map(Path, sources))
+    out, selection = Path(out), selection or Selection()
+    if isinstance(format, str):
+        if format not in FORMATS:
+            raise UniterError(f"There is no format {format!r}. Choose from {', '.join(FORMATS)}.")
+        format = FORMATS[format]
+    if not paths:
+        raise UniterError("Give at least one source file.")
+    if columns and not format.has_columns:
+        raise UniterError("This format has no columns to map. Leave out --column.")
+    if selection.split is None and not selection.split_files:
+        lists = dict.fromkeys(pair for path in paths for pair in format.split_files(path).items())
+        selection = replace(selection, split_files=list(lists))
+    selector = Selector(selection)
+
+    schema = examples_schema(format.targets)
+    rows = _read_sources(format, paths, columns or {}, selection.split)
+    examples = _staged(to_batches(rows, schema), schema, out)
+    splits = selector.splits(examples)
+    examples = examples.set_column(schema.names.index("split"), schema.field("split"), splits)
+    excluded, featureless = selector.left_out(examples)
+    kept = ~(excluded | featureless)
+    if not kept.any():
+        raise UniterError(
+            f"All the examples are left out: {excluded.sum():,} by --exclude and "
+            f"{featureless.sum():,} by --only-in. Check that these belong to this data set."
+        )
+    batches = examples.append_column("kept", pa.array(kept)).to_batches()
+    selected = (batch.filter(batch["kept"]).drop_columns("kept") for batch in batches)
+    counts = write_batches(out, selected, schema, overwrite)
+    return Summary(counts, int(excluded.sum()), int(featureless.sum()))
+
+
+def _read_sources(
+    format: Format, paths: Sequence[Path], columns: Mapping[str, str], split: str | None
+) -> Iterator[Example]:
+    numbers = map(str, count())
+    for path in paths:
+        example = None
+        for example in tqdm(
+            format.read(path, columns), path.name, delay=2, disable=None, unit=" rows"
+        ):
+            yield {"id": next(numbers), **example, "split": split or example.get("split", "train")}
+        if example is None:
+            raise UniterError(f"{path} holds no examples. Check the file, or leave it out.")
+
+
+def _staged(batches: Iterable[pa.RecordBatch], schema: pa.Schema, out: Path) -> pa.Table:
+    """The batches as one table, mapped from disk.
+
+    Selecting needs all image names at once, to tell whether one is ambiguous. The file is in
+    `out` because the system's temporary folder is often in memory.
+    """
+    out.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryFile(dir=out) as file:
+        with pa.ipc.new_stream(file, schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        file.flush()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
