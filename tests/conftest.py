@@ -1,10 +1,14 @@
 import importlib.util
+import json
 import os
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from hypothesis import settings
+
+from uniter.bench.generated import Lengths, generate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -25,3 +29,52 @@ def real_data():
     if not folder.is_dir():
         pytest.skip("needs real data: set UNITER_TEST_DATA")
     return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_wordpiece_cache(tmp_path_factory):
+    folder = str(tmp_path_factory.mktemp("assets"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_ASSETS_CACHE", folder)
+        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
+        yield
+
+
+@pytest.fixture(scope="session")
+def small_data(tmp_path_factory):
+    """Generated `examples`, `features` and `tokenizer`. No size is a multiple of two ranks."""
+    folder = tmp_path_factory.mktemp("small_data")
+    regions = Lengths(least=2, mean=7, deviation=4, most=20)
+    generate(folder, 40, 101, feature_size=25, num_classes=7, regions=regions, validation_images=7)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def small_config(small_data):
+    """A config that trains every objective in twelve steps, with clipping that bites."""
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    (small_data / "model.json").write_text(json.dumps(sizes | {"intermediate_size": 48}))
+    config = {
+        "steps": 12,
+        "examples_per_step": 11,
+        "seed": 1,
+        "precision": "fp32",
+        "log_every": 1,
+        "model": {
+            "preset": str(small_data / "model.json"),
+            "from_scratch": True,
+            "tokenizer": str(small_data / "tokenizer"),
+            "dropout": 0,
+        },
+        "optimizer": {"learning_rate": 1e-3, "max_grad_norm": 1.0, "eps": 1e-4},
+        "data": {
+            "small": {
+                "examples": str(small_data / "examples"),
+                "features": str(small_data / "features"),
+                "mix": {"itm": 1, "mlm": 1, "mrfr": 1, "mrc": 1, "mrc_kl": 1},
+            }
+        },
+    }
+    path = small_data / "pretrain.yaml"
+    path.write_text(yaml.safe_dump(config))
+    return path

@@ -16,6 +16,7 @@ COMMANDS = {
     "import": "import_",
     "extract": "extract",
     "pretrain": "pretrain",
+    "evaluate": "evaluate",
     "bench": "bench",
     "demo": "demo",
 }

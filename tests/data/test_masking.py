@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+from transformers import AutoTokenizer
+
+from uniter.batch import starts_of
+from uniter.data.masking import mask_regions, mask_words
+from uniter.data.tokens import Vocabulary
+
+VOCABULARY = Vocabulary(cls=1, sep=2, mask=3, words=np.arange(10, 1000))
+
+
+def test_words_are_masked_at_berts_rates():
+    texts = np.tile([1, *[5] * 100, 2], (2000, 1))
+    flat = mask_words(texts.ravel(), np.full(2000, 102), VOCABULARY, np.random.default_rng(0))
+    corrupted, chosen = (array.reshape(texts.shape) for array in flat)
+    assert not chosen[:, [0, -1]].any()
+    assert (corrupted[~chosen] == texts[~chosen]).all()
+    assert chosen[:, 1:-1].mean() == pytest.approx(0.15, abs=0.003)
+    fates = corrupted[chosen]
+    shares = [(fates == 3).mean(), (fates >= 10).mean(), (fates == 5).mean()]
+    assert shares == pytest.approx([0.8, 0.1, 0.1], abs=0.01)
+
+
+def test_a_text_that_chance_spares_has_its_first_word_masked():
+    ids = np.tile([1, 5, 6, 2], 5000)
+    corrupted, chosen = mask_words(ids, np.full(5000, 4), VOCABULARY, np.random.default_rng(0))
+    assert chosen.reshape(-1, 4).any(1).all()
+    assert (corrupted[1::4] == 3).mean() == pytest.approx(0.85**2 + 0.15 * 0.8, abs=0.02)
+
+
+def test_every_image_has_a_masked_region_and_no_place_is_favoured():
+    counts = np.tile([4, 1], 5000)
+    chosen = mask_regions(counts, np.random.default_rng(0))
+    assert np.logical_or.reduceat(chosen, starts_of(counts)).all()
+    rate = 0.15 + 0.85**4 / 4
+    assert chosen.reshape(-1, 5).mean(0) == pytest.approx([rate] * 4 + [1], abs=0.02)
+
+
+@pytest.mark.hub
+def test_the_vocabulary_is_the_originals():
+    vocabulary = Vocabulary.of(AutoTokenizer.from_pretrained("google-bert/bert-base-cased"))
+    assert (vocabulary.cls, vocabulary.sep, vocabulary.mask) == (101, 102, 103)
+    assert np.array_equal(vocabulary.words, np.arange(106, 28996))

@@ -1,0 +1,80 @@
+import pytest
+
+from uniter.errors import UniterError
+from uniter.presets import CONFIGS
+from uniter.train.config import PretrainConfig, load_config
+from uniter.train.loop import learning_rate
+
+MINIMAL = "output: out\nsteps: 10\ndata:\n  coco: {examples: e, features: f}\n"
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(*overrides, text=MINIMAL):
+        (tmp_path / "run.yaml").write_text(text)
+        return load_config(PretrainConfig, "pretrain", tmp_path / "run.yaml", overrides)
+
+    return load
+
+
+def test_overrides(load):
+    config = load("optimizer.learning_rate=1e-4", "data.coco.mix.mrc=3", "output=007", "seed=010")
+    assert (config.optimizer.learning_rate, config.output.name, config.seed) == (1e-4, "007", 10)
+    assert config.data["coco"].mix == {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1, "mrc": 3}
+    assert load("optimizer.max_grad_norm=null").optimizer.max_grad_norm is None
+
+
+def test_an_override_leaves_a_section_that_yaml_shares_alone(load):
+    shared = MINIMAL.replace("coco: {", "coco: &coco {") + "  vg: *coco\n"
+    config = load("data.vg.train_split=val", text=shared)
+    assert [each.train_split for each in config.data.values()] == ["train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("stepz=5", "unknown key 'stepz'. Did you mean 'steps'"),
+        ("model.dropuot=0", "model: unknown key 'dropuot'. Did you mean 'dropout'"),
+        ("data.coco.mix.wra=1", r"data\.coco\.mix\.wra: .*'mrc_kl' or 'itm'"),
+        ("data.coco.mix={itm: 0}", "no objective"),
+        ("steps=0", "steps: .* greater than or equal to 1"),
+        ("steps.x=1", "single value"),
+        ("precision=int8", "'bf16', 'fp16' or 'fp32'"),
+        ("steps", "key=value"),
+    ],
+)
+def test_bad_overrides(load, override, message):
+    with pytest.raises(UniterError, match=message):
+        load(override)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "key: value"),
+        ("steps: [1", "not valid YAML"),
+        ("steps: 1", "output: is missing"),
+        (MINIMAL + "steps: 20", "line 5 repeats the key steps"),
+        ("steps: !!python/name:os.getcwd", "not valid YAML"),
+    ],
+)
+def test_bad_files(load, text, message):
+    with pytest.raises(UniterError, match=message):
+        load(text=text)
+
+
+def test_an_unknown_preset_lists_the_known_ones():
+    with pytest.raises(UniterError, match="flickr8k"):
+        load_config(PretrainConfig, "pretrain", "flicker")
+
+
+@pytest.mark.parametrize("preset", [path.stem for path in (CONFIGS / "pretrain").iterdir()])
+def test_presets_are_valid(preset):
+    assert load_config(PretrainConfig, "pretrain", preset).data
+
+
+def test_learning_rate_warms_up_then_decays(load):
+    config = load("optimizer={learning_rate: 1, warmup: 0.2}")
+    rates = [learning_rate(config, number) for number in range(1, 11)]
+    assert rates == pytest.approx([1 / 2, *(k / 9 for k in range(9, 0, -1))])
+    assert learning_rate(load("steps=1"), 1) == 5e-5

@@ -1,0 +1,75 @@
+"""Two ranks under the real launcher, and accumulation, against one process with one pack."""
+
+import json
+
+import pytest
+import torch
+
+from tests.runs import (
+    assert_same_run,
+    interrupted_copy,
+    launch_pretrain,
+    log_lines,
+    pretrain,
+    weights,
+)
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="starts two ranks on the CPU")
+
+SEVERAL_PACKS = "tokens_per_pack=60"
+
+
+@pytest.fixture(scope="module")
+def one_process(small_config, tmp_path_factory):
+    output = tmp_path_factory.mktemp("one_process")
+    assert pretrain(small_config, output, "save_every=5") == 0
+    return output
+
+
+def test_the_reference_run_covers_every_objective_and_clips(one_process):
+    lines = log_lines(one_process, "train")
+    losses = {key.split("/")[1] for line in lines for key in line if key.endswith("/loss")}
+    assert losses == {"mlm", "mrfr", "mrc", "mrc_kl", "itm", "wra"}
+    norms = [line["gradient_norm"] for line in lines]
+    assert min(norms) < 1 < max(norms)
+
+
+def test_accumulation(small_config, one_process, tmp_path):
+    assert pretrain(small_config, tmp_path, SEVERAL_PACKS) == 0
+    assert_same_run(tmp_path, one_process)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_two_ranks_with_accumulation(small_config, one_process, tmp_path, stage):
+    run = tmp_path / "run"
+    launch_pretrain(small_config, run, f"deepspeed=zero{stage}", SEVERAL_PACKS, "save_every=5")
+    record = json.loads((run / "run.json").read_text())
+    assert (record["engine"], record["world_size"], record["zero_stage"]) == ("deepspeed", 2, stage)
+    assert_same_run(run, one_process)
+
+    resumed = interrupted_copy(run, tmp_path / "resumed", step=5)
+    assert pretrain(small_config, resumed) == 0
+    assert_same_run(resumed, one_process)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_two_ranks_resume_from_one_process(small_config, one_process, tmp_path, stage):
+    resumed = interrupted_copy(one_process, tmp_path / "resumed", step=5)
+    launch_pretrain(small_config, resumed, f"deepspeed=zero{stage}")
+    assert_same_run(resumed, one_process)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_bf16_with_a_rank_left_without_examples(small_config, tmp_path, stage):
+    settings = ["precision=bf16", "examples_per_step=1", "optimizer.learning_rate=1e-5"]
+    assert pretrain(small_config, tmp_path / "plain", *settings) == 0
+    launch_pretrain(small_config, tmp_path / "zero", *settings, f"deepspeed=zero{stage}")
+    plain, zero = (
+        [line["gradient_norm"] for line in log_lines(tmp_path / name, "train")]
+        for name in ("plain", "zero")
+    )
+    assert zero == pytest.approx(plain, rel=0.03)
+    # Far below bf16's resolution: this holds only if the masters kept all their bits.
+    torch.testing.assert_close(
+        weights(tmp_path / "zero"), weights(tmp_path / "plain"), rtol=0, atol=2e-5
+    )

@@ -1,0 +1,178 @@
+"""The packed batch: sequences of `[CLS] text [SEP] regions` laid end to end, without padding.
+
+Only the pack as a whole is padded, up to a `Capacity`, so that every training batch has the same
+shapes. Lengths are known on the host, so nothing here waits for a GPU.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass, replace
+from typing import Any, NamedTuple, Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+
+class Capacity(NamedTuple):
+    """The sizes of a pack's tensors. `tokens` counts text and regions together."""
+
+    tokens: int
+    text: int
+    regions: int
+    sequences: int
+    longest_text: int
+    longest_regions: int
+
+    @classmethod
+    def holding(cls, text_lengths: np.ndarray, region_counts: np.ndarray) -> Self:
+        """The least capacity that holds these sequences and leaves no tensor empty."""
+        text, regions = text_lengths.sum(), region_counts.sum()
+        longest = text_lengths.max(initial=0), region_counts.max(initial=0)
+        sizes = (text + regions, text, regions, len(text_lengths), *longest)
+        return cls(*(max(int(size), 1) for size in sizes))
+
+
+@dataclass(frozen=True)
+class Segments:
+    """The runs of rows that attend to each other: the sequences, then the pack's padding.
+
+    Attributes:
+        offsets: [segments + 1] int32, where each run starts. Runs may be empty.
+        lengths: [segments], on the host.
+        longest: a bound on the lengths, fixed by the capacity.
+    """
+
+    offsets: Tensor
+    lengths: np.ndarray
+    longest: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where each sequence lies in a pack. Unused sequence slots have length 0.
+
+    Attributes:
+        starts, text_lengths, region_counts: [sequences]. A sequence's CLS is at its start.
+        position_ids: [text].
+        source: [tokens], each row's index in the text followed by the regions.
+    """
+
+    capacity: Capacity
+    starts: Tensor
+    text_lengths: Tensor
+    region_counts: Tensor
+    position_ids: Tensor
+    source: Tensor
+    segments: Segments
+
+    @classmethod
+    def of(
+        cls, text_lengths: np.ndarray, region_counts: np.ndarray, capacity: Capacity | None = None
+    ) -> Self:
+        capacity = capacity or Capacity.holding(text_lengths, region_counts)
+        lengths = text_lengths + region_counts
+        text_rows, region_rows = packed_rows(text_lengths, region_counts)
+        source = np.zeros(capacity.tokens, np.int64)
+        source[text_rows] = np.arange(len(text_rows))
+        source[region_rows] = np.arange(len(region_rows)) + capacity.text
+        return cls(
+            capacity,
+            starts=padded(starts_of(lengths), capacity.sequences),
+            text_lengths=padded(text_lengths, capacity.sequences),
+            region_counts=padded(region_counts, capacity.sequences),
+            position_ids=padded(ranges(np.zeros_like(lengths), text_lengths), capacity.text),
+            source=torch.from_numpy(source),
+            segments=_segments(lengths, capacity),
+        )
+
+    def text(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens, H] -> [sequences, longest_text, H], and the mask of its real rows."""
+        return _spans(states, self.starts, self.text_lengths, self.capacity.longest_text)
+
+    def regions(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens, H] -> [sequences, longest_regions, H], and the mask of its real rows."""
+        starts = self.starts + self.text_lengths
+        return _spans(states, starts, self.region_counts, self.capacity.longest_regions)
+
+
+@dataclass(frozen=True)
+class PackedBatch:
+    """The encoder's input.
+
+    Attributes:
+        input_ids, token_type_ids: [text].
+        region_features: [regions, feature_size], with masked regions still in place.
+        region_boxes: [regions, 4], normalised x1, y1, x2, y2.
+        region_type_ids, masked_regions: [regions].
+    """
+
+    layout: Layout
+    input_ids: Tensor
+    token_type_ids: Tensor
+    region_features: Tensor
+    region_boxes: Tensor
+    region_type_ids: Tensor
+    masked_regions: Tensor
+
+
+def starts_of(lengths: np.ndarray) -> np.ndarray:
+    """Where each of these runs starts when they are laid end to end."""
+    return np.cumsum(lengths) - lengths
+
+
+def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """The concatenation of `arange(start, start + length)` for each pair."""
+    return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
+
+
+def packed_rows(
+    text_lengths: np.ndarray, region_counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """The row of the pack that each text token, and each region, goes to."""
+    starts = starts_of(text_lengths + region_counts)
+    return ranges(starts, text_lengths), ranges(starts + text_lengths, region_counts)
+
+
+def padded(values: np.ndarray, rows: int) -> Tensor:
+    """`values` followed by zeros, up to `rows` rows."""
+    result = np.zeros((rows, *values.shape[1:]), values.dtype)
+    result[: len(values)] = values
+    return torch.from_numpy(result)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
+    """Apply `function` to each tensor in nested dataclasses, lists and dicts."""
+
+    def visit(item: Any) -> Any:
+        if isinstance(item, Tensor):
+            return function(item)
+        if isinstance(item, list):
+            return [visit(each) for each in item]
+        if isinstance(item, dict):
+            return {key: visit(each) for key, each in item.items()}
+        if is_dataclass(item) and not isinstance(item, type):
+            return replace(item, **{f.name: visit(getattr(item, f.name)) for f in fields(item)})
+        return item
+
+    return visit(value)
+
+
+def _segments(lengths: np.ndarray, capacity: Capacity) -> Segments:
+    # Flash attention leaves rows outside every segment unwritten, and one NaN there would reach
+    # the weights' gradients. So the padding is cut into segments too.
+    longest = capacity.longest_text + capacity.longest_regions
+    count = capacity.sequences + -(-capacity.tokens // longest)
+    padding_ends = lengths.sum() + longest * np.arange(1, count - len(lengths) + 1)
+    offsets = np.concatenate([[0], np.cumsum(lengths), padding_ends]).clip(max=capacity.tokens)
+    return Segments(torch.from_numpy(offsets).int(), np.diff(offsets), longest)
+
+
+def _spans(states: Tensor, starts: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:
+    steps = torch.arange(width, device=states.device)
+    # Masked places read on into the next sequence. Sending them all to one row would make the
+    # backward pass queue on that row.
+    rows = (starts[:, None] + steps) % len(states)
+    spans = states.index_select(0, rows.flatten()).unflatten(0, rows.shape)
+    return spans, steps < lengths[:, None]

@@ -1,0 +1,73 @@
+"""Generated data with the sizes of the paper's: real stores and tables, random contents."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from transformers import BertTokenizer
+
+from uniter.data.examples import write_examples
+from uniter.data.store import Manifest, Regions, StoreWriter
+
+SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+CAPTIONS_PER_IMAGE = 5
+
+
+@dataclass(frozen=True)
+class Lengths:
+    """A shifted gamma distribution, cut off at `most`."""
+
+    least: int
+    mean: float
+    deviation: float
+    most: int
+
+    def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        excess = self.mean - self.least
+        values = rng.gamma((excess / self.deviation) ** 2, self.deviation**2 / excess, count)
+        return (self.least + values.round()).clip(max=self.most).astype(int)
+
+
+TEXT_TOKENS = Lengths(least=6, mean=14, deviation=5, most=62)  # with CLS and SEP
+REGIONS = Lengths(least=10, mean=36, deviation=17, most=100)
+
+
+def generate(
+    folder: Path,
+    images: int,
+    vocab_size: int = 28996,
+    feature_size: int = 2048,
+    num_classes: int = 1601,
+    regions: Lengths = REGIONS,
+    validation_images: int = 0,
+) -> None:
+    """Write `examples`, `features` and `tokenizer` in `folder`."""
+    rng = np.random.default_rng(0)
+    words = [f"w{i}" for i in range(vocab_size - len(SPECIAL_TOKENS))]
+    vocabulary = {word: i for i, word in enumerate(SPECIAL_TOKENS + words)}
+    BertTokenizer(vocab=vocabulary).save_pretrained(folder / "tokenizer")
+
+    manifest = Manifest(
+        detector={"name": "generated"}, feature_size=feature_size, num_classes=num_classes
+    )
+    # Images take their regions from one pool, which is quicker than drawing them all.
+    pool = 10 * regions.most
+    features = rng.exponential(0.5, (pool, feature_size)).astype(np.float16)
+    soft_labels = rng.dirichlet(np.full(num_classes, 0.05), pool).astype(np.float16)
+    with StoreWriter(folder / "features", manifest) as store:
+        for image, count in enumerate(regions.draw(images, rng)):
+            rows = rng.choice(pool, count, replace=False)
+            boxes = np.sort(rng.random((count, 2, 2)), axis=1).reshape(count, 4)
+            labels = soft_labels[rows] if num_classes else None
+            store.add(f"{image}.jpg", Regions(features[rows], boxes, rng.random(count), labels))
+
+    rows_of_table = (
+        {
+            "id": str(number),
+            "text": " ".join(words[i] for i in rng.integers(len(words), size=length - 2)),
+            "images": [f"{number % images}.jpg"],
+            "split": "val" if number % images < validation_images else "train",
+        }
+        for number, length in enumerate(TEXT_TOKENS.draw(images * CAPTIONS_PER_IMAGE, rng))
+    )
+    write_examples(folder / "examples", rows_of_table)

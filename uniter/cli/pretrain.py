@@ -1,0 +1,18 @@
+"""Pretrain a model on captioned images, or resume doing so."""
+
+import argparse
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("config", metavar="CONFIG", help="a YAML file, or the name of a preset")
+    parser.add_argument("overrides", metavar="key=value", nargs="*", help="such as steps=1000")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from uniter.train.config import PretrainConfig, load_config
+
+    config = load_config(PretrainConfig, "pretrain", arguments.config, arguments.overrides)
+
+    from uniter.train.pretrain import pretrain
+
+    pretrain(config)

@@ -1,0 +1,82 @@
+"""Which examples each step trains on: a pure function of the seed and the step's number."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Self
+
+import numpy as np
+
+from uniter.data.corpus import Corpus
+from uniter.data.order import ExampleOrder
+from uniter.errors import UniterError
+
+ROUND = 32  # steps whose examples are drawn together, and dealt out to even up their tokens
+
+
+@dataclass(frozen=True)
+class Pairs:
+    """[n] each: examples of a corpus, and the store rows of the images shown with them."""
+
+    examples: np.ndarray
+    images: np.ndarray
+
+    def take(self, which: np.ndarray | slice) -> Self:
+        return type(self)(self.examples[which], self.images[which])
+
+    def lengths(self, corpus: Corpus) -> np.ndarray:
+        return corpus.text_lengths[self.examples] + corpus.store.counts[self.images]
+
+
+class PairStream:
+    """A corpus's examples without end, a share of them shown with a wrong image."""
+
+    def __init__(self, corpus: Corpus, mismatch: float, seed: list[int]) -> None:
+        if corpus.images[0] == corpus.images[-1]:
+            raise UniterError(f"There is only one image in {corpus.name}. It needs two or more.")
+        self.corpus, self._mismatch, self._seed = corpus, mismatch, seed
+        self._order = ExampleOrder(corpus.images, [*seed, 1])
+        self._round = lru_cache(maxsize=1)(self._deal_round)
+
+    def take(self, start: int, count: int) -> Pairs:
+        """These positions of the stream, sorted by lane."""
+        draws = self._order.take(start, count)
+        wrong = np.random.default_rng([*self._seed, 2, start]).random(count) < self._mismatch
+        images = np.where(wrong, draws.other_images, self.corpus.images[draws.examples])
+        return Pairs(draws.examples, images).take(np.argsort(draws.lanes, kind="stable"))
+
+    def step(self, number: int, size: int) -> Pairs:
+        """The stream's next `size` examples, give or take a round, with a steady token count."""
+        pairs, hands = self._round(number // ROUND, size)
+        return pairs.take(hands[number % ROUND])
+
+    def _deal_round(self, number: int, size: int) -> tuple[Pairs, np.ndarray]:
+        pairs = self.take(number * ROUND * size, ROUND * size)
+        rng = np.random.default_rng([*self._seed, 3, number])
+        return pairs, deal(pairs.lengths(self.corpus), ROUND, rng)
+
+
+def deal(lengths: np.ndarray, hands: int, rng: np.random.Generator) -> np.ndarray:
+    """Indices [hands, n / hands], ascending in each hand, whose lengths have near-equal sums."""
+    tiers = np.lexsort([rng.random(len(lengths)), -lengths]).reshape(-1, hands)
+    totals = np.zeros(hands, np.int64)
+    # Of each tier, the longest goes to the hand that has least so far.
+    for tier in tiers:
+        tier[np.argsort(totals, kind="stable")] = tier.copy()
+        totals += lengths[tier]
+    return np.sort(rng.permutation(tiers.T), axis=1)
+
+
+class Mixture:
+    """Draws one of several streams for each step, in proportion to their weights."""
+
+    def __init__(self, weights: list[float], steps: int, seed: list[int]) -> None:
+        shares = np.array(weights) / sum(weights)
+        self._streams = np.random.default_rng(seed).choice(len(shares), steps, p=shares)
+        self._turns = np.empty(steps, np.int64)
+        for stream in range(len(shares)):
+            own = np.flatnonzero(self._streams == stream)
+            self._turns[own] = np.arange(len(own))
+
+    def __getitem__(self, step: int) -> tuple[int, int]:
+        """The step's stream, and how many steps that stream has had before."""
+        return int(self._streams[step]), int(self._turns[step])

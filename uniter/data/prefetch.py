@@ -1,0 +1,53 @@
+"""Loading batches, and copying them to the device, while earlier ones train."""
+
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from uniter.batch import map_tensors
+
+Key = TypeVar("Key")
+Batch = TypeVar("Batch")
+
+AHEAD = 2
+
+
+def prefetch(
+    load: Callable[[Key], Batch], keys: Iterable[Key], device: torch.device
+) -> Generator[Batch, None, None]:
+    """Yield `load(key)` on the device for each key, in order.
+
+    A thread is enough, because the copies release the GIL. A worker process would have to send
+    every batch back, which costs more than reading it.
+    """
+    fetch = _onto_gpu(load, device) if device.type == "cuda" else load
+    pending: deque[Future[Batch]] = deque()
+    with ThreadPoolExecutor(1, thread_name_prefix="prefetch") as thread:
+        for key in keys:
+            pending.append(thread.submit(fetch, key))
+            if len(pending) > AHEAD:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
+def _onto_gpu(load: Callable[[Key], Batch], device: torch.device) -> Callable[[Key], Batch]:
+    training, copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+
+    def copy(tensor: Tensor) -> Tensor:
+        tensor = tensor.to(copying.device, non_blocking=True)
+        tensor.record_stream(training)
+        return tensor
+
+    def fetch(key: Key) -> Batch:
+        torch.cuda.set_device(copying.device)  # each thread has its own current device
+        with torch.cuda.stream(copying):
+            batch = map_tensors(copy, load(key))
+        copying.synchronize()  # this thread waits, so that training never has to
+        return batch
+
+    return fetch

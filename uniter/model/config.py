@@ -1,0 +1,59 @@
+"""The model's sizes. Fields that BERT has keep BERT's names."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import AutoConfig, PreTrainedConfig
+
+from uniter.files import read_json
+from uniter.presets import find_config
+
+FORMAT_VERSION = 1
+
+
+class UniterConfig(PreTrainedConfig):
+    """The defaults are UNITER-base.
+
+    Attributes:
+        feature_size: the width of a region feature.
+        num_region_classes: the detector's classes, with the background as class 0.
+        detector: the identity of the detector whose features the model was trained on, if known.
+    """
+
+    model_type = "uniter"
+
+    vocab_size: int = 28996
+    hidden_size: int = 768
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 12
+    intermediate_size: int = 3072
+    hidden_act: str = "gelu"
+    hidden_dropout_prob: float = 0.1
+    attention_probs_dropout_prob: float = 0.1
+    max_position_embeddings: int = 512
+    type_vocab_size: int = 2
+    initializer_range: float = 0.02
+    layer_norm_eps: float = 1e-12
+    feature_size: int = 2048
+    num_region_classes: int = 1601
+    detector: dict[str, Any] | None = None
+    tie_word_embeddings: bool = True
+    format_version: int = FORMAT_VERSION
+
+    @classmethod
+    def from_preset(cls, name: str | Path, **overrides: Any) -> Self:
+        """`name` is "tiny", "base", "large" or a JSON file of config fields."""
+        return cls.from_fields(read_json(find_config("model", name)) | overrides)
+
+    @classmethod
+    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
+        """Takes the fields that it knows from another config, such as BERT's."""
+        return cls(**{key: fields[key] for key in UniterConfig.__annotations__ if key in fields})
+
+    @property
+    def head_size(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+
+AutoConfig.register(UniterConfig.model_type, UniterConfig)

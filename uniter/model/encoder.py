@@ -1,0 +1,64 @@
+"""BERT's post-norm transformer, on packed rows."""
+
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from uniter.batch import Layout
+from uniter.model.config import UniterConfig
+from uniter.model.layers import Dropout, LayerNorm
+from uniter.ops.attention import Attention, prepare_attention
+
+
+class AddAndNorm(nn.Module):
+    def __init__(self, input_size: int, config: UniterConfig) -> None:
+        super().__init__()
+        self.dense = nn.Linear(input_size, config.hidden_size)
+        self.dropout = Dropout(config.hidden_dropout_prob)
+        self.LayerNorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+
+    def forward(self, update: Tensor, residual: Tensor) -> Tensor:
+        return self.LayerNorm(self.dropout(self.dense(update)) + residual)
+
+
+class Block(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.heads = config.num_attention_heads
+        self.attention_dropout = config.attention_probs_dropout_prob
+        self.qkv = nn.Linear(config.hidden_size, 3 * config.hidden_size)
+        self.attention_output = AddAndNorm(config.hidden_size, config)
+        self.intermediate = nn.Linear(config.hidden_size, config.intermediate_size)
+        self.activation = ACT2FN[config.hidden_act]
+        self.output = AddAndNorm(config.intermediate_size, config)
+
+    def forward(self, states: Tensor, attention: Attention, rows: Tensor | None = None) -> Tensor:
+        """[tokens, H] -> [tokens, H], or [len(rows), H] if only `rows` are wanted."""
+        qkv = self.qkv(states).unflatten(1, (3, self.heads, -1))
+        context = attention(qkv, self.attention_dropout if self.training else 0.0).flatten(1)
+        if rows is not None:
+            context, states = context.index_select(0, rows), states.index_select(0, rows)
+        states = self.attention_output(context, states)
+        return self.output(self.activation(self.intermediate(states)), states)
+
+
+class Encoder(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.heads, self.head_size = config.num_attention_heads, config.head_size
+        self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
+
+    def forward(self, states: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
+        """[tokens, H] -> [tokens, H], or [len(rows), H] if only `rows` are wanted."""
+        attention = prepare_attention(layout.segments, self.heads, self.head_size, states.dtype)
+        *blocks, last = self.layer
+        for block in blocks:
+            states = block(states, attention)
+        if rows is None:
+            return last(states, attention)
+        # `forward` skips the compiled call: a few rows are not worth a compilation for each task.
+        return last.forward(states, attention, rows)
+
+    def compile_blocks(self) -> None:
+        """Compile in place. All blocks share one compilation for each size of pack."""
+        for block in self.layer:
+            block.compile(dynamic=False)

@@ -1,0 +1,125 @@
+"""The padded tensors of the public call, to a packed batch and back."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from uniter.batch import Layout, PackedBatch, map_tensors, packed_rows
+from uniter.errors import UniterError
+from uniter.model.config import UniterConfig
+
+
+@dataclass(frozen=True)
+class Padding:
+    """Which places of a padded tensor [B, L, ...] are real, and their rows [real] in the pack."""
+
+    mask: Tensor
+    rows: Tensor
+
+    def unpack(self, states: Tensor) -> Tensor:
+        """[tokens, H] -> [B, L, H], with zeros at padding."""
+        result = states.new_zeros(*self.mask.shape, states.shape[1])
+        result[self.mask] = states[self.rows]
+        return result
+
+
+@dataclass(frozen=True)
+class PaddedInputs:
+    batch: PackedBatch
+    text: Padding
+    regions: Padding
+
+    @classmethod
+    def pack(
+        cls,
+        config: UniterConfig,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        region_features: Tensor | None = None,
+        region_boxes: Tensor | None = None,
+        region_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        region_type_ids: Tensor | None = None,
+        masked_regions: Tensor | None = None,
+    ) -> Self:
+        """Takes the arguments of `UniterModel.forward`."""
+        if input_ids is None:
+            if region_features is None:
+                raise UniterError("Give input_ids, region_features or both.")
+            input_ids = region_features.new_zeros((len(region_features), 0), dtype=torch.long)
+        if region_features is None:
+            region_features = input_ids.new_zeros((len(input_ids), 0, config.feature_size)).float()
+            region_boxes = region_features[..., :4]
+        check_shape("input_ids", input_ids, ("batch", "tokens"))
+        check_shape("region_features", region_features, (len(input_ids), "n", config.feature_size))
+        slots = region_features[..., 0].detach()
+        region_boxes = check_shape("region_boxes", region_boxes, (*slots.shape, 4))
+        is_text = _given("attention_mask", attention_mask, input_ids, 1).bool()
+        is_region = _given("region_mask", region_mask, slots, 1).bool()
+
+        text_lengths, region_counts = (m.sum(1).cpu().numpy() for m in (is_text, is_region))
+        if not (text_lengths + region_counts).all():
+            raise UniterError("The masks leave an example with no token and no region.")
+        layout = Layout.of(text_lengths, region_counts)
+        batch = PackedBatch(
+            map_tensors(lambda tensor: tensor.to(slots.device), layout),
+            _real(input_ids, is_text),
+            _real(_given("token_type_ids", token_type_ids, input_ids, 0), is_text),
+            _real(region_features, is_region),
+            _real(region_boxes, is_region),
+            _real(_given("region_type_ids", region_type_ids, slots, 1), is_region),
+            _real(_given("masked_regions", masked_regions, slots, 0), is_region).bool(),
+        )
+        _check_values(batch, config)
+        text_rows, region_rows = (
+            torch.from_numpy(rows).to(slots.device)
+            for rows in packed_rows(text_lengths, region_counts)
+        )
+        return cls(batch, Padding(is_text, text_rows), Padding(is_region, region_rows))
+
+
+def check_shape(name: str, tensor: Tensor | None, shape: tuple[int | str, ...]) -> Tensor:
+    """A size given as a word may be anything."""
+    if (
+        tensor is None
+        or tensor.ndim != len(shape)
+        or any(
+            isinstance(w, int) and w != size for w, size in zip(shape, tensor.shape, strict=True)
+        )
+    ):
+        found = "is missing" if tensor is None else f"has the shape {list(tensor.shape)}"
+        raise UniterError(f"{name} {found}, and this model needs [{', '.join(map(str, shape))}].")
+    return tensor
+
+
+def _given(name: str, tensor: Tensor | None, like: Tensor, default: int) -> Tensor:
+    if tensor is None:
+        return torch.full_like(like, default, dtype=torch.long)
+    return check_shape(name, tensor, like.shape)
+
+
+def _real(values: Tensor, mask: Tensor) -> Tensor:
+    real = values[mask]
+    return real if len(real) else real.new_zeros(1, *real.shape[1:])
+
+
+def _check_values(batch: PackedBatch, config: UniterConfig) -> None:
+    if (length := batch.layout.capacity.longest_text) > config.max_position_embeddings:
+        raise UniterError(
+            f"A text has {length} tokens, and this model takes {config.max_position_embeddings}. "
+            "Truncate it."
+        )
+    for name, ids, size in (
+        ("input_ids", batch.input_ids, config.vocab_size),
+        ("token_type_ids", batch.token_type_ids, config.type_vocab_size),
+        ("region_type_ids", batch.region_type_ids, config.type_vocab_size),
+    ):
+        if ((ids < 0) | (ids >= size)).any():
+            raise UniterError(f"{name} must lie between 0 and {size - 1} for this model.")
+    # Detectors' boxes can stray a little past the image. Boxes in pixels go far past it.
+    if (batch.region_boxes.abs() > 2).any():
+        raise UniterError(
+            "region_boxes must be normalised: divide x by the image's width and y by its height."
+        )

@@ -1,0 +1,34 @@
+"""Word-region alignment: the optimal transport distance between words and regions."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uniter.batch import Layout
+from uniter.ops.ipot import ipot
+
+WEIGHT = 0.1
+
+
+def distances(states: Tensor, layout: Layout) -> Tensor:
+    """[tokens, H] -> [sequences], under cosine costs. CLS and SEP count as words."""
+    # IPOT multiplies fifty times over, which half precision does not survive.
+    with torch.autocast(states.device.type, enabled=False):
+        directions = F.normalize(states.float(), dim=1, eps=1e-5)
+        words, is_word = layout.text(directions)
+        regions, is_region = layout.regions(directions)
+        cost = 1 - words @ regions.mT
+        return (cost * ipot(cost, is_word, is_region)).sum((1, 2))
+
+
+def loss(distances: Tensor, matches: Tensor) -> Tensor:
+    """[B] each -> [B]. Matches are pulled together, and mismatches pushed apart."""
+    return torch.where(matches == 1, distances, -distances)
+
+
+def accuracy(distances: np.ndarray, matches: np.ndarray) -> float:
+    """How often a matching pair is nearer than a mismatched one, over all such comparisons."""
+    near, far = distances[matches == 1], np.sort(distances[matches == 0])
+    farther = len(far) - np.searchsorted(far, near, side="right")
+    return float(farther.sum() / max(len(near) * len(far), 1))

@@ -1,0 +1,161 @@
+"""Self-attention within each segment of a pack, with dropout on the attention weights.
+
+An `Attention` is prepared once for a pack and shared by all layers. It maps queries, keys and
+values [tokens, 3, heads, head_size] and a dropout probability to [tokens, heads, head_size].
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uniter.batch import Segments, starts_of
+from uniter.ops.dropout import dropout
+
+Attention = Callable[[Tensor, float], Tensor]
+
+
+def prepare_attention(
+    segments: Segments, heads: int, head_size: int, dtype: torch.dtype
+) -> Attention:
+    if attention_path(segments.offsets.device, dtype, head_size) == "flash":
+        return FlashAttention(segments)
+    return GroupedAttention(segments, heads)
+
+
+def attention_path(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+    """The name of the implementation that `prepare_attention` picks."""
+    flash = (
+        device.type == "cuda"
+        and dtype in (torch.bfloat16, torch.float16)
+        and head_size % 8 == 0
+        and head_size <= 128
+        and torch.backends.cuda.is_flash_attention_available()
+        and torch.cuda.get_device_properties(device).major >= 8
+    )
+    return "flash" if flash else "grouped"
+
+
+class ReferenceAttention:
+    """The definition, one segment at a time."""
+
+    def __init__(self, segments: Segments) -> None:
+        self.lengths = segments.lengths.tolist()
+
+    def __call__(self, qkv: Tensor, probability: float) -> Tensor:
+        contexts = []
+        for segment in qkv.split(self.lengths):
+            query, key, value = segment.permute(1, 2, 0, 3)
+            weights = (query @ key.mT / query.shape[-1] ** 0.5).softmax(-1)
+            contexts.append((F.dropout(weights, probability) @ value).transpose(0, 1))
+        return torch.cat(contexts)
+
+
+class FlashAttention:
+    """Torch's variable-length flash operator. Its public wrapper, `varlen_attn`, has no dropout."""
+
+    def __init__(self, segments: Segments) -> None:
+        self.offsets, self.longest = segments.offsets, segments.longest
+
+    def __call__(self, qkv: Tensor, probability: float) -> Tensor:
+        return torch.ops.aten._flash_attention_forward(
+            *qkv.unbind(1),
+            cum_seq_q=self.offsets,
+            cum_seq_k=self.offsets,
+            max_q=self.longest,
+            max_k=self.longest,
+            dropout_p=probability,
+            is_causal=False,
+            return_debug_mask=False,
+        )[0]
+
+
+class GroupedAttention:
+    """Pads each segment to a multiple of `STEP` rows, and batches segments of one padded length.
+
+    One gather brings the whole pack into the order [group, 3, segments, heads, length], so that
+    the matrix products need no further copy.
+    """
+
+    STEP = 8
+
+    def __init__(self, segments: Segments, heads: int) -> None:
+        device = segments.offsets.device
+        lengths, starts = segments.lengths, starts_of(segments.lengths)
+        widths = -(-lengths // self.STEP) * self.STEP
+        head = np.arange(heads)[:, None]
+        self.masks: list[Tensor] = []  # [segments, 1, 1, width] each, true for real keys
+        inputs, outputs = [], []
+        for width in np.unique(widths[widths > 0]):
+            members = widths == width
+            real = (np.arange(width) < lengths[members, None])[:, None]
+            rows = starts[members, None, None] + np.arange(width)
+            self.masks.append(torch.from_numpy(real[:, None]).to(device, non_blocking=True))
+            inputs += [np.where(real, (rows * 3 + part) * heads + head, -1) for part in range(3)]
+            outputs.append(np.where(real, rows * heads + head, -1))
+        self.sizes = [index.size for index in inputs]
+        self.inputs, self.outputs = _Shuffle(inputs, device), _Shuffle(outputs, device)
+
+    @torch.compiler.disable  # the groups' shapes change with every pack
+    def __call__(self, qkv: Tensor, probability: float) -> Tensor:
+        tokens, _, heads, size = qkv.shape
+        parts = self.inputs.spread(qkv.reshape(-1, size)).split(self.sizes)
+        contexts = []
+        for group, mask in enumerate(self.masks):
+            shape = (len(mask), heads, -1, size)
+            query, key, value = (part.view(shape) for part in parts[3 * group : 3 * group + 3])
+            contexts.append(_attend(query, key, value, mask, probability).reshape(-1, size))
+        return self.outputs.collect(torch.cat(contexts)).view(tokens, heads, size)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, probability: float) -> Tensor:
+    if probability == 0 or query.is_cuda:
+        return F.scaled_dot_product_attention(query, key, value, mask, probability)
+    # With dropout, SDPA on a CPU has no fused kernel, and works in float32.
+    bias = query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
+    scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
+    return dropout(scores.softmax(-1), probability) @ value
+
+
+class _Shuffle:
+    """Moves rows to padded places and back. Each direction is the other's gradient.
+
+    `places` lists the row that each place holds, with -1 for padding. Every row has one place, so
+    both directions are gathers, where autograd's own gradient would be a slower scatter-add.
+    """
+
+    def __init__(self, places: list[np.ndarray], device: torch.device) -> None:
+        rows = np.concatenate([index.ravel() for index in places])
+        real = np.flatnonzero(rows >= 0)
+        inverse = np.empty_like(real)
+        inverse[rows[real]] = real
+        self.rows, self.inverse, self.padding = (
+            torch.from_numpy(index).to(device, non_blocking=True)
+            for index in (rows.clip(min=0), inverse, np.flatnonzero(rows < 0))
+        )
+
+    def spread(self, values: Tensor) -> Tensor:
+        return _LinearMap.apply(values, self._spread, self._collect)
+
+    def collect(self, values: Tensor) -> Tensor:
+        return _LinearMap.apply(values, self._collect, self._spread)
+
+    def _spread(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self.rows).index_fill_(0, self.padding, 0)
+
+    def _collect(self, values: Tensor) -> Tensor:
+        return values.index_select(0, self.inverse)
+
+
+class _LinearMap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, function: Callable, transpose: Callable) -> Tensor:
+        ctx.transpose = transpose
+        return function(values)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transpose(gradient.contiguous()), None, None

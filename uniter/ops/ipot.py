@@ -1,0 +1,42 @@
+"""IPOT, the inexact proximal point method for optimal transport (Xie et al., 2020)."""
+
+import torch
+from torch import Tensor
+
+BETA = 0.5
+ITERATIONS = 50
+
+
+def reference_ipot(cost: Tensor) -> Tensor:
+    """The transport plan T for one cost matrix [M, N], between uniform marginals."""
+    m, n = cost.shape
+    kernel, plan, sigma = torch.exp(-cost / BETA), torch.ones_like(cost), cost.new_full((m,), 1 / m)
+    for _ in range(ITERATIONS):
+        q = kernel * plan
+        delta = 1 / (n * (sigma @ q))
+        sigma = 1 / (m * (q @ delta))
+        plan = sigma[:, None] * q * delta
+    return plan
+
+
+@torch.no_grad()
+def ipot(cost: Tensor, row_mask: Tensor, column_mask: Tensor) -> Tensor:
+    """`reference_ipot` for a padded batch of problems. Plans are zero at padding.
+
+    Args:
+        cost: [B, M, N], finite.
+        row_mask, column_mask: [B, M] and [B, N], true where real. A problem may be empty.
+    """
+    rows, columns = row_mask[:, :, None], column_mask[:, None, :]
+    row_mass = (rows / rows.sum(1, keepdim=True).clamp(min=1)).to(cost.dtype)
+    column_mass = (columns / columns.sum(2, keepdim=True).clamp(min=1)).to(cost.dtype)
+    kernel = torch.exp(-cost / BETA) * (rows & columns)
+    # Padding has no mass, and this keeps its 0 / 0 at 0 without moving any real sum.
+    tiny = torch.finfo(cost.dtype).tiny
+    plan, sigma = torch.ones_like(cost), row_mass
+    for _ in range(ITERATIONS):
+        plan *= kernel
+        plan *= column_mass / (sigma.mT @ plan).add_(tiny)
+        sigma = row_mass / plan.sum(2, keepdim=True).add_(tiny)
+        plan *= sigma
+    return plan

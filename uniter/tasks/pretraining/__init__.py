@@ -1,0 +1,1 @@
+"""Pretraining on captioned images with MLM, MRFR, MRC, MRC-KL, ITM and WRA."""

@@ -1,0 +1,187 @@
+"""The encoder with its pretraining heads."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForPreTraining
+from transformers import initialization as init
+from transformers.utils import ModelOutput
+
+from uniter.errors import UniterError
+from uniter.model.config import UniterConfig
+from uniter.model.loading import UniterPreTrainedModel
+from uniter.model.padding import PaddedInputs, check_shape
+from uniter.model.uniter import UniterModel
+from uniter.objectives import itm, mlm, mrc, mrfr, wra
+from uniter.tasks.task import Pack, Targets
+
+NOT_MASKED = -100
+
+LOSSES = {
+    "mlm": mlm.loss,
+    "mrfr": mrfr.loss,
+    "mrc": mrc.hard_loss,
+    "mrc_kl": mrc.kl_loss,
+    "itm": itm.loss,
+    "wra": wra.loss,
+}
+CORRECT = {"mlm": mlm.correct, "mrc": mrc.correct, "mrc_kl": mrc.correct, "itm": itm.correct}
+
+
+@dataclass
+class PreTrainingOutput(ModelOutput):
+    """
+    Attributes:
+        loss: the sum of `losses`, with WRA weighted by 0.1. None without targets.
+        losses: each objective's unweighted mean loss.
+        logits: each objective's predictions, one row per target in row-major order: features for
+            "mrfr", distances for "wra". "itm" is always there.
+    """
+
+    loss: Tensor | None = None
+    losses: dict[str, Tensor] | None = None
+    logits: dict[str, Tensor] | None = None
+    text_states: Tensor | None = None
+    region_states: Tensor | None = None
+    pooler_output: Tensor | None = None
+
+
+class UniterForPreTraining(UniterPreTrainedModel):
+    """Heads have the names that they have in the original's checkpoints."""
+
+    _tied_weights_keys = {  # noqa: RUF012
+        "cls.predictions.decoder.weight": "uniter.embeddings.word_embeddings.weight",
+        "feat_regress.projection": "uniter.img_embeddings.img_linear.weight",
+    }
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.uniter = UniterModel(config)
+        self.cls = nn.ModuleDict({"predictions": mlm.MlmHead(config)})
+        self.feat_regress = mrfr.MrfrHead(config)
+        self.region_classifier = mrc.MrcHead(config)
+        self.itm_output = nn.Linear(config.hidden_size, 2)
+        self.post_init()
+
+    def _init_weights(self, module: nn.Module) -> None:
+        super()._init_weights(module)
+        if isinstance(module, mlm.MlmHead | mrfr.MrfrHead):
+            init.zeros_(module.bias)
+
+    def forward(
+        self,
+        *args: Any,
+        labels: Tensor | None = None,
+        masked_regions: Tensor | None = None,
+        soft_labels: Tensor | None = None,
+        itm_labels: Tensor | None = None,
+        **kwargs: Any,
+    ) -> PreTrainingOutput:
+        """Takes the inputs of `UniterModel.forward`, and targets for any of the objectives.
+
+        Args:
+            labels: [B, L], the true id of each masked token and -100 elsewhere. Gives "mlm".
+            masked_regions: [B, N]. The model hides these features, and gives "mrfr".
+            soft_labels: [B, N, num_region_classes]. With `masked_regions`, gives "mrc", "mrc_kl".
+            itm_labels: [B], 1 where caption and image match, else 0. Gives "itm" and "wra".
+        """
+        inputs = PaddedInputs.pack(self.config, *args, **kwargs, masked_regions=masked_regions)
+        targets = _padded_targets(inputs, labels, soft_labels, itm_labels, self.config)
+        if masked_regions is None:
+            del targets["mrfr"]
+            if soft_labels is not None:
+                raise UniterError("soft_labels need masked_regions, to say which are predicted.")
+        pack = Pack(inputs.batch, targets)
+        states = self.uniter.encode(pack.batch)
+        encoded = self.uniter.unpack(states, inputs)
+        logits = self._predict_from(states, pack)
+        losses = {
+            name: total / max(len(targets[name].rows), 1)
+            for name, total in _summed_losses(logits, targets).items()
+        }
+        weighted = [loss * wra.WEIGHT if name == "wra" else loss for name, loss in losses.items()]
+        logits.setdefault("itm", self.itm_output(encoded.pooler_output).float())
+        total = torch.stack(weighted).sum() if weighted else None
+        return PreTrainingOutput(total, losses, logits, **encoded)
+
+    def pack_losses(self, pack: Pack) -> dict[str, Tensor]:
+        return _summed_losses(self._predict(pack), pack.targets)
+
+    def pack_outputs(self, pack: Pack) -> dict[str, Tensor]:
+        outputs = {}
+        for name, prediction in self._predict(pack).items():
+            target = pack.targets[name]
+            rows = {"loss": LOSSES[name](prediction, target.labels)}
+            if name == "wra":
+                rows |= {"distance": prediction, "match": target.labels}
+            elif name == "mrfr":
+                rows["correct"] = mrfr.correct(prediction, target.rows, pack.batch)
+            else:
+                rows["correct"] = CORRECT[name](prediction, target.labels)
+            outputs |= {f"{name}/{key}": values[target.real] for key, values in rows.items()}
+        return outputs
+
+    def _predict(self, pack: Pack) -> dict[str, Tensor]:
+        (name, target), *others = pack.targets.items()
+        if others or name == "wra":
+            return self._predict_from(self.uniter.encode(pack.batch), pack)
+        return {name: self._head(name, self.uniter.encode(pack.batch, target.rows))}
+
+    def _predict_from(self, states: Tensor, pack: Pack) -> dict[str, Tensor]:
+        return {
+            name: wra.distances(states, pack.batch.layout)
+            if name == "wra"
+            else self._head(name, states.index_select(0, target.rows))
+            for name, target in pack.targets.items()
+        }
+
+    def _head(self, name: str, states: Tensor) -> Tensor:
+        """[K, H] -> predictions [K, ...] in float32."""
+        match name:
+            case "mlm":
+                return self.cls["predictions"](states).float()
+            case "mrfr":
+                return self.feat_regress(states).float()
+            case "mrc" | "mrc_kl":
+                return self.region_classifier(states).float()
+            case _:
+                return self.itm_output(self.uniter.pooler(states)).float()
+
+
+def _summed_losses(
+    predictions: dict[str, Tensor], targets: dict[str, Targets]
+) -> dict[str, Tensor]:
+    return {
+        name: (LOSSES[name](predictions[name], target.labels) * target.real).sum()
+        for name, target in targets.items()
+    }
+
+
+def _padded_targets(
+    inputs: PaddedInputs,
+    labels: Tensor | None,
+    soft_labels: Tensor | None,
+    itm_labels: Tensor | None,
+    config: UniterConfig,
+) -> dict[str, Targets]:
+    batch, text, regions = inputs.batch, inputs.text, inputs.regions
+    masked = batch.masked_regions[: len(regions.rows)]
+    pairs = {"mrfr": (regions.rows[masked], batch.region_features[batch.masked_regions].detach())}
+    if soft_labels is not None:
+        check_shape("soft_labels", soft_labels, (*regions.mask.shape, config.num_region_classes))
+        pairs["mrc"] = pairs["mrc_kl"] = regions.rows[masked], soft_labels[regions.mask][masked]
+    if labels is not None:
+        ids = check_shape("labels", labels, text.mask.shape)[text.mask]
+        pairs["mlm"] = text.rows[ids != NOT_MASKED], ids[ids != NOT_MASKED]
+    if itm_labels is not None:
+        matches = check_shape("itm_labels", itm_labels, (len(text.mask),)).long()
+        pairs["itm"] = pairs["wra"] = batch.layout.starts, matches
+    return {
+        name: Targets(rows, values, torch.ones_like(rows, dtype=torch.bool))
+        for name, (rows, values) in pairs.items()
+    }
+
+
+AutoModelForPreTraining.register(UniterConfig, UniterForPreTraining)

@@ -1,0 +1,155 @@
+"""What every engine does alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from uniter.tasks.task import Pack, Step
+from uniter.train.config import OptimizerSettings
+from uniter.train.engine.world import World
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+Tensors = dict[str, Tensor]
+
+
+class Report(NamedTuple):
+    """Still on the device. `losses` are this rank's part of each mean; the norm is global."""
+
+    losses: Tensors
+    gradient_norm: Tensor
+
+
+@dataclass
+class TrainingState:
+    """Whole float32 tensors by parameter name: the same under any engine and number of ranks.
+
+    Attributes:
+        moments: Adam's, as "exp_avg/NAME" and "exp_avg_sq/NAME".
+        updates: Adam's step count, which leaves out steps that overflowed.
+    """
+
+    weights: Tensors
+    moments: Tensors
+    updates: int
+    loss_scale: float
+
+
+class Group(NamedTuple):
+    parameters: dict[str, nn.Parameter]
+    weight_decay: float
+
+
+class Engine(ABC):
+    """Trains a model's float32 master weights through a copy in the world's precision.
+
+    A head that a step does not use gets a zero gradient, because that is what DeepSpeed does.
+    """
+
+    optimizer: torch.optim.AdamW
+
+    def __init__(self, world: World, model: nn.Module, settings: OptimizerSettings) -> None:
+        self.world, self.model, self.settings = world, model, settings
+        weights = {name: p.data for name, p in model.named_parameters()}
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._frozen = {name: weights[name] for name in weights if name not in trained}
+        # Biases and LayerNorm weights are not decayed.
+        groups = [
+            Group({n: p for n, p in trained.items() if p.ndim > 1}, settings.weight_decay),
+            Group({n: p for n, p in trained.items() if p.ndim <= 1}, 0.0),
+        ]
+        model.to(world.device, world.dtype)
+        self._start([group for group in groups if group.parameters], weights)
+
+    def step(self, step: Step, learning_rate: float) -> Report:
+        """One optimiser step. Non-finite gradients leave the weights as they were."""
+        if not self.model.training:
+            self.model.train()
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate
+        means: Tensors = {}
+        for number, pack in enumerate(step.packs):
+            losses = {k: v / step.targets for k, v in self._call("pack_losses", pack).items()}
+            loss = torch.stack([step.weights[name] * losses[name] for name in losses]).sum()
+            self._backward(loss, first=number == 0, last=number == len(step.packs) - 1)
+            means = {name: means.get(name, 0) + value.detach() for name, value in losses.items()}
+        return Report(means, self._update())
+
+    @torch.no_grad()
+    def outputs(self, pack: Pack) -> Tensors:
+        self.model.eval()
+        return self._call("pack_outputs", pack)
+
+    def weights(self) -> Tensors:
+        """The master weights, on the CPU. All ranks must call this together."""
+        return self._frozen | self._read(None)
+
+    def state(self) -> TrainingState:
+        """All ranks must call this together."""
+        updates = int(next(iter(self.optimizer.state.values()))["step"])
+        moments = {
+            f"{kind}/{name}": values
+            for kind in MOMENTS
+            for name, values in self._read(kind).items()
+        }
+        return TrainingState(self.weights(), moments, updates, self.loss_scale)
+
+    def restore(self, state: TrainingState) -> None:
+        """Take up Adam's state. The model must have had `state.weights` when it was taken over."""
+        trained = [name for name in state.weights if name not in self._frozen]
+        for kind in MOMENTS:
+            self._write(kind, {name: state.moments[f"{kind}/{name}"] for name in trained})
+        for own in self.optimizer.state.values():
+            own["step"].fill_(state.updates)
+        if self.world.precision == "fp16" and state.loss_scale != 1:
+            self.loss_scale = state.loss_scale
+
+    def _adamw(self, groups: list[Group], parameters: Iterable[Iterable[Tensor]]) -> Any:
+        return torch.optim.AdamW(
+            [
+                {"params": list(members), "weight_decay": group.weight_decay}
+                for group, members in zip(groups, parameters, strict=True)
+            ],
+            betas=self.settings.betas,
+            eps=self.settings.eps,
+            fused=True,
+        )
+
+    def _allocate_moments(self, masters: Iterable[Tensor]) -> None:
+        """AdamW would do this in its first step, which is too late to restore them."""
+        for master in masters:
+            moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
+            self.optimizer.state[master] = {"step": master.new_zeros(())} | moments
+
+    def _call(self, method: str, pack: Pack) -> Tensors:
+        return getattr(self.model, method)(pack)
+
+    @property
+    @abstractmethod
+    def loss_scale(self) -> float:
+        """What fp16 multiplies losses by, so that small gradients survive. Otherwise 1."""
+
+    @loss_scale.setter
+    @abstractmethod
+    def loss_scale(self, value: float) -> None: ...
+
+    @abstractmethod
+    def _start(self, groups: list[Group], weights: Tensors) -> None: ...
+
+    @abstractmethod
+    def _backward(self, loss: Tensor, first: bool, last: bool) -> None: ...
+
+    @abstractmethod
+    def _update(self) -> Tensor:
+        """Finish the step, and return the gradient's norm before clipping."""
+
+    @abstractmethod
+    def _read(self, moment: str | None) -> Tensors:
+        """Copies of one of Adam's moments, or with None of the master weights."""
+
+    @abstractmethod
+    def _write(self, moment: str | None, tensors: Tensors) -> None: ...

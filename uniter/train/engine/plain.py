@@ -1,0 +1,70 @@
+"""One device, without DeepSpeed. A step never waits for the GPU."""
+
+import torch
+from torch import Tensor, nn
+
+from uniter.train.engine import flat
+from uniter.train.engine.base import Engine, Group, Tensors
+
+# fp16's loss scale starts here, halves on an overflow, and doubles after this many good steps.
+# These are DeepSpeed's defaults too.
+INITIAL_LOSS_SCALE = 2.0**16
+GROWTH_INTERVAL = 1000
+
+
+class PlainEngine(Engine):
+    def _start(self, groups: list[Group], weights: Tensors) -> None:
+        device = self.world.device
+        self._groups = [flat.FlatGroup(group, device) for group in groups]
+        self._masters = [nn.Parameter(group.flatten(weights)) for group in self._groups]
+        # In fp32 these are the masters themselves.
+        self._copies = [master.detach().to(self.world.dtype) for master in self._masters]
+        for group, master, copy in zip(self._groups, self._masters, self._copies, strict=True):
+            master.grad = group.gradient
+            group.bind(copy)
+        self.optimizer = self._adamw(groups, ([master] for master in self._masters))
+        self._allocate_moments(self._masters)
+        scale = INITIAL_LOSS_SCALE if self.world.precision == "fp16" else 1.0
+        self._scale = torch.tensor(scale, device=device)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scale.item()
+
+    @loss_scale.setter
+    def loss_scale(self, value: float) -> None:
+        self._scale.fill_(value)
+
+    def _backward(self, loss: Tensor, first: bool, last: bool) -> None:
+        flat.backward(loss * self._scale, self._groups, first)
+
+    @torch.no_grad()
+    def _update(self) -> Tensor:
+        norm = flat.gradient_norm(self._groups) / self._scale
+        excess = ((norm + 1e-6) / (self.settings.max_grad_norm or torch.inf)).clamp(min=1)
+        overflow = (~norm.isfinite()).float()
+        # Fused AdamW divides by `grad_scale` and skips on `found_inf`, in the pass it makes anyway.
+        vars(self.optimizer).update(grad_scale=excess * self._scale, found_inf=overflow)
+        self.optimizer.step()
+        if self.world.precision != "fp32":
+            torch._foreach_copy_(self._copies, list(self._masters))
+        if self.world.precision == "fp16":
+            torch._amp_update_scale_(
+                self._scale, self._good_steps, overflow, 2, 0.5, GROWTH_INTERVAL
+            )
+        return norm
+
+    def _buffers(self, moment: str | None) -> list[tuple[flat.FlatGroup, Tensor]]:
+        return [
+            (group, self.optimizer.state[master][moment] if moment else master.detach())
+            for group, master in zip(self._groups, self._masters, strict=True)
+        ]
+
+    def _read(self, moment: str | None) -> Tensors:
+        parts = (group.unflatten(buffer) for group, buffer in self._buffers(moment))
+        return {name: values for part in parts for name, values in part.items()}
+
+    def _write(self, moment: str | None, tensors: Tensors) -> None:
+        for group, buffer in self._buffers(moment):
+            buffer.copy_(group.flatten(tensors))

@@ -1,0 +1,106 @@
+"""The processes of a run. A launcher turns DeepSpeed on; without one there is a single device."""
+
+import atexit
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from accelerate.utils import gather_object
+from torch import Tensor
+
+from uniter.errors import UniterError
+from uniter.files import read_json
+from uniter.ops.precision import DTYPES, Precision, native_precision
+from uniter.presets import find_config
+
+# Set from the run's own config, so that there is one place to look.
+OUR_KEYS = (
+    "train_batch_size",
+    "train_micro_batch_size_per_gpu",
+    "gradient_accumulation_steps",
+    "gradient_clipping",
+    "optimizer",
+    "scheduler",
+    "bf16",
+    "fp16",
+)
+
+
+class World:
+    """
+    Attributes:
+        zero_stage: None without DeepSpeed.
+    """
+
+    def __init__(self, precision: Precision | None = None, deepspeed: str = "zero1") -> None:
+        on_cpu = not torch.cuda.is_available()
+        self.precision = precision or native_precision(torch.device("cpu" if on_cpu else "cuda"))
+        self.dtype = DTYPES[self.precision]
+        self.zero_stage: int | None = None
+        zero = _read_deepspeed_config(deepspeed)
+        if "LOCAL_RANK" in os.environ:
+            self.zero_stage = zero["zero_optimization"]["stage"]
+            self.accelerator = _start_deepspeed(zero, self.precision, on_cpu)
+        else:
+            self.accelerator = Accelerator(cpu=on_cpu, mixed_precision="no")
+        self.device: torch.device = self.accelerator.device
+        self.rank: int = self.accelerator.process_index
+        self.size: int = self.accelerator.num_processes
+        self.is_main = self.rank == 0
+        if self.size != int(os.environ.get("WORLD_SIZE", "1")):
+            raise UniterError(
+                f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {self.size} processes joined. "
+                "Start the run with `deepspeed --module uniter ...`."
+            )
+
+    def sum(self, values: Tensor) -> Tensor:
+        return self.accelerator.reduce(values, "sum")
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order, on every rank."""
+        return gather_object([value])
+
+    def barrier(self) -> None:
+        self.accelerator.wait_for_everyone()
+
+    def tensorboard(self, folder: Path, first_step: int) -> Any:
+        """A tracker that writes on the main rank, and hides older events from `first_step` on."""
+        from accelerate.tracking import TensorBoardTracker
+
+        tracker = TensorBoardTracker(folder.name, folder.parent, purge_step=first_step)
+        tracker.start()
+        return tracker
+
+
+def _read_deepspeed_config(name: str) -> dict[str, Any]:
+    path = find_config("deepspeed", name)
+    config = read_json(path)
+    if config.get("zero_optimization", {}).get("stage") not in (1, 2, 3):
+        raise UniterError(f"{path} must set zero_optimization.stage to 1, 2 or 3.")
+    if clashes := [key for key in OUR_KEYS if key in config]:
+        raise UniterError(f"Remove {', '.join(clashes)} from {path}: the run's config sets that.")
+    return config
+
+
+def _start_deepspeed(config: dict[str, Any], precision: Precision, on_cpu: bool) -> Accelerator:
+    import deepspeed
+
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    if on_cpu:
+        # This operator would be compiled at first use, and leaves shared memory behind.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Without this, every rank's Accelerator believes that it is alone.
+        PartialState(cpu=True)
+    if precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+        raise UniterError("DeepSpeed has no fp16 on this device. Set precision=bf16 or fp32.")
+    # The engine says where accumulation ends, and has already divided by the global count.
+    config = config | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
+    config |= {half: {"enabled": half == precision} for half in ("bf16", "fp16")}
+    plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
+    mixed_precision = "no" if precision == "fp32" else precision
+    accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision=mixed_precision)
+    atexit.register(accelerator.state.destroy_process_group)
+    return accelerator

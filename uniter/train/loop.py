@@ -1,0 +1,117 @@
+"""The training loop, for every task and every engine."""
+
+import logging
+
+import numpy as np
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from uniter.data.prefetch import prefetch
+from uniter.ops.attention import attention_path
+from uniter.tasks.task import Task
+from uniter.train.checkpoints import Saver, drop_old_checkpoints, read_checkpoint
+from uniter.train.config import TrainConfig
+from uniter.train.engine import Engine, World, build_engine
+from uniter.train.evaluation import evaluate
+from uniter.train.log import RunLog
+from uniter.train.output import Output
+
+logger = logging.getLogger(__name__)
+
+
+def train(
+    config: TrainConfig,
+    world: World,
+    model: PreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase,
+    task: Task,
+) -> None:
+    """Train from the newest checkpoint, if there is one, and save `OUTPUT/model`."""
+    output, saver = Output(config), Saver(model, tokenizer)
+    with output.claim(world):
+        engine, done = _start(config, world, model, output)
+        steps = prefetch(task.step, range(done, config.steps), world.device)
+        with RunLog(world, output.folder, done, config.steps) as log:
+            log.start_clock()
+            for number, step in enumerate(steps, done + 1):
+                _seed_dropout(config.seed, number, world)
+                rate = learning_rate(config, number)
+                log.record(number, step, engine.step(step, rate))
+
+                validate = _due(number, config.validate_every) or number == config.steps
+                save = _due(number, config.save_every)
+                if not (validate or save or _due(number, config.log_every)):
+                    continue
+                log.flush(rate)
+                if validate:
+                    log.scores(number, evaluate(world, engine.outputs, task.evaluations()))
+                if save:
+                    state = engine.state()
+                    if world.is_main:
+                        saver.checkpoint(output.checkpoints / str(number), state)
+                        drop_old_checkpoints(output.checkpoints, config.keep_checkpoints)
+                    del state
+                log.start_clock()
+
+        weights = engine.weights()
+        if world.is_main:
+            saver.model(output.model, weights)
+        world.barrier()
+    logger.info("Saved the model in %s", output.model)
+
+
+def learning_rate(config: TrainConfig, number: int) -> float:
+    """Linear warm-up, then linear decay to zero just after the last step. Steps count from 1."""
+    warmup = max(round(config.optimizer.warmup * config.steps), 1)
+    share = min(number / warmup, (config.steps + 1 - number) / (config.steps + 1 - warmup))
+    return config.optimizer.learning_rate * share
+
+
+def should_compile(config: TrainConfig, world: World) -> bool:
+    """By default only on a GPU, and not under ZeRO-3, whose hooks would cut every block apart."""
+    if config.compile is None:
+        return world.device.type == "cuda" and world.zero_stage != 3
+    return config.compile
+
+
+def _start(
+    config: TrainConfig, world: World, model: PreTrainedModel, output: Output
+) -> tuple[Engine, int]:
+    """The engine, and the number of steps already taken."""
+    checkpoint = output.newest_checkpoint
+    if checkpoint:
+        logger.info("Resuming from %s", checkpoint)
+        state = read_checkpoint(checkpoint)
+        for name, parameter in model.named_parameters():
+            parameter.data.copy_(state.weights[name])
+    engine = build_engine(world, model, config.optimizer)
+    if compiled := should_compile(config, world):
+        model.base_model.encoder.compile_blocks()
+    if checkpoint:
+        engine.restore(state)
+
+    attention = attention_path(world.device, world.dtype, model.config.head_size)
+    output.write_record(world, {"attention": attention, "compiled": compiled})
+    logger.info(
+        "Training on %d x %s in %s, %s, with %s attention and %s blocks",
+        world.size,
+        world.device.type,
+        world.precision,
+        f"under ZeRO-{world.zero_stage}" if world.zero_stage else "without DeepSpeed",
+        attention,
+        "compiled" if compiled else "eager",
+    )
+    return engine, int(checkpoint.name) if checkpoint else 0
+
+
+def _seed_dropout(seed: int, number: int, world: World) -> None:
+    """Seeded anew at each step, a resumed run needs no generator state to repeat an unbroken one."""
+    value = int(np.random.SeedSequence([seed, number, world.rank]).generate_state(1, np.uint64)[0])
+    if world.device.type == "cuda":
+        torch.cuda.manual_seed(value)
+    else:
+        torch.default_generator.manual_seed(value)
+
+
+def _due(number: int, every: int) -> bool:
+    return every > 0 and number % every == 0

@@ -1,0 +1,79 @@
+"""A run's output folder, which belongs to one recipe and one set of processes at a time."""
+
+import importlib.metadata
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from uniter.errors import UniterError
+from uniter.files import read_json, write_json
+from uniter.train.checkpoints import list_checkpoints
+from uniter.train.config import TrainConfig
+from uniter.train.engine import World
+
+LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed")
+
+
+class Output:
+    def __init__(self, config: TrainConfig) -> None:
+        self.config, self.folder = config, config.output
+        self.model, self.checkpoints = self.folder / "model", self.folder / "checkpoints"
+        self._record = self.folder / "run.json"
+
+    @property
+    def newest_checkpoint(self) -> Path | None:
+        return next(reversed(list_checkpoints(self.checkpoints)), None)
+
+    def check_recipe(self) -> None:
+        """Refuse to build on, or write over, what another recipe has saved."""
+        if not (self.model.exists() or self.newest_checkpoint):
+            return
+        if not self._record.is_file():
+            raise UniterError(
+                f"{self.folder} holds a model but no run.json. Choose another output."
+            )
+        before, now = read_json(self._record)["recipe"], self.config.recipe()
+        changes = [
+            f"\n  {key}: {before.get(key)} there, {now.get(key)} here"
+            for key in before | now
+            if before.get(key) != now.get(key)
+        ]
+        if changes:
+            raise UniterError(
+                f"{self.folder} holds a run with other settings. Choose another output, or undo "
+                f"these changes to resume it:{''.join(changes)}"
+            )
+
+    @contextmanager
+    def claim(self, world: World) -> Iterator[None]:
+        lock = FileLock(self.folder / ".lock", blocking=False)
+        try:
+            if world.is_main:
+                lock.acquire()
+        except Timeout as error:
+            raise UniterError(
+                f"Another run is using {self.folder}. Wait for it, or choose another output."
+            ) from error
+        try:
+            world.barrier()
+            yield
+        finally:
+            lock.release()
+
+    def write_record(self, world: World, facts: dict[str, Any]) -> None:
+        record = {
+            "engine": "plain" if world.zero_stage is None else "deepspeed",
+            "world_size": world.size,
+            "zero_stage": world.zero_stage,
+            "device": world.device.type,
+            "precision": world.precision,
+            **facts,
+            "versions": {name: importlib.metadata.version(name) for name in LIBRARIES},
+            "recipe": self.config.recipe(),
+            "config": self.config.model_dump(mode="json"),
+        }
+        if world.is_main:
+            write_json(self._record, record)
