@@ -65,7 +65,8 @@ def _match_loosely(names: Strings, keys: Strings, taken: np.ndarray) -> np.ndarr
 
 
 def _parse(paths: Strings, side: str) -> pa.Table:
-    whole = pc.replace_substring(paths.cast(pa.string()), "\\", "/")
+    # macOS stores the accents of file names as separate characters.
+    whole = pc.replace_substring(pc.utf8_normalize(paths.cast(pa.string()), "NFD"), "\\", "/")
     whole = pc.replace_substring_regex(whole, r"^(\.\.?/)+", "")
     stem = pc.replace_substring_regex(whole, _EXTENSION, "")
     ending = pc.if_else(pc.equal(whole, stem), None, pc.utf8_slice_codeunits(whole, -4))

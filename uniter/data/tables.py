@@ -4,19 +4,18 @@ import csv
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from uniter.data.text_files import MAX_LINE_LENGTH, Lines, line_error, read_lines
+from uniter.data.delimited import DELIMITERS, read_records
+from uniter.data.text_files import Lines, line_error, read_lines
 from uniter.errors import UniterError
 
 HEADER_WITHIN_LINES = 100
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
-_Records = Iterator[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
@@ -125,6 +124,9 @@ def as_text(value: Any) -> Any:
         return value.strip()
     if isinstance(value, list | dict):
         return value
+    # pandas writes whole numbers as 12.0 when their column has gaps.
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
     return "" if value is None else json.dumps(value)
 
 
@@ -134,87 +136,29 @@ def _find_header(top: list[tuple[int, str]], finder: _ColumnFinder) -> tuple[int
         (number, delimiter, [cell.strip() for cell in cells])
         for number, line in top
         if line.strip()
-        for delimiter in "\t,;|"
+        for delimiter in DELIMITERS
         for cells in csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter)
     ]
-    return max(
-        candidates, key=lambda c: (finder.required_found(c[2]), len(c[2]) > 1, -c[0], len(c[2]))
-    )
+
+    def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
+        number, _, cells = candidate
+        return finder.required_found(cells), len(cells) > 1, -number, len(cells)
+
+    return max(candidates, key=merit)
 
 
 def _delimited_rows(
     path: Path, lines: Lines, delimiter: str, header: list[str], places: dict[str, int]
 ) -> Rows:
     width = max(place for place, heading in enumerate(header) if heading) + 1
-    if delimiter in ",;":
-        records = _quoted_records(path, lines, delimiter)
-    else:
-        records = _loosely_quoted_records(path, lines, delimiter, width)
-    for number, cells in records:
-        cells = [cell.strip() for cell in cells]
-        if not any(cells) or cells == header:
+    for number, cells in read_records(path, lines, delimiter, width):
+        if cells == header:
             continue
         if not width <= len(cells) <= len(header) or any(cells[width:]):
             raise line_error(
                 path,
                 number,
-                f"the row has {len(cells)} cells, and the header names {width}. Give every row "
+                f"the header has {width} cells, and this row has {len(cells)}. Give every row "
                 f"every cell, and put double quotes around text that contains {delimiter!r}.",
             )
         yield number, {name: cells[place] for name, place in places.items()}
-
-
-def _quoted_records(path: Path, lines: Lines, delimiter: str) -> _Records:
-    start = 0
-
-    def texts() -> Iterator[str]:
-        nonlocal start
-        for number, line in lines:
-            start = start or number
-            yield line
-
-    try:
-        for cells in csv.reader(texts(), delimiter=delimiter, skipinitialspace=True, strict=True):
-            yield start, cells
-            start = 0
-    except csv.Error as error:
-        raise _bad_quotes(path, start) from error
-
-
-def _loosely_quoted_records(path: Path, lines: Lines, delimiter: str, width: int) -> _Records:
-    """Spreadsheets quote tab-separated cells as in CSV, and scripts write quotes as plain text.
-
-    So an open quote runs on to the next line, unless both lines are whole rows.
-    """
-
-    def whole(text: str) -> bool:
-        return text.count(delimiter) >= width - 1
-
-    def cells(text: str) -> list[str]:
-        if '"' in text:
-            with suppress(csv.Error):
-                unquoted = next(csv.reader([text], delimiter=delimiter, strict=True))
-                if len(unquoted) >= width:
-                    return unquoted
-        if "\n" in text.rstrip():
-            raise _bad_quotes(path, start)
-        return text.split(delimiter)
-
-    start, record = 0, ""
-    for number, line in lines:
-        runs_on = record.count('"') % 2 and not (whole(record) and whole(line))
-        if runs_on and len(record) < MAX_LINE_LENGTH:
-            record += line
-        else:
-            yield start, cells(record)
-            start, record = number, line
-    yield start, cells(record)
-
-
-def _bad_quotes(path: Path, number: int) -> UniterError:
-    return line_error(
-        path,
-        number,
-        f"a quote is not closed where its cell ends, or the cell has over "
-        f'{csv.field_size_limit():,} characters. Close it, and write "" for a quote inside it.',
-    )

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from uniter.data.tables import Column, read_table
+from uniter.data.text_files import line_error
 from uniter.importers.format import Example, Format, caption_example
 
 IMAGE = Column(
@@ -30,7 +31,11 @@ COLUMNS = [
 
 
 def read(path: Path, mapping: Mapping[str, str]) -> Iterator[Example]:
+    first = None
     for number, row in read_table(path, COLUMNS, mapping):
+        # A JSON line that lacks its split would otherwise end up in train.
+        if uneven := row.keys() ^ (first := first or row).keys():
+            raise line_error(path, number, f"only some rows have {min(uneven)!r}. Give it in all.")
         yield caption_example(f"{path}, line {number}", row)
 
 

@@ -4,23 +4,24 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from uniter.data.delimited import read_records
 from uniter.data.text_files import line_error, read_lines
 from uniter.importers.format import Example, Format, caption_example
 
-_LINE = re.compile(r"(?P<id>(?P<image>[^\t]*?)#\d+)(?:\s+|$)(?P<caption>.*)")
+_ID = re.compile(r"(?P<id>(?P<image>.*)#\d+)")
 
 
 def read(path: Path, _: Mapping[str, str]) -> Iterator[Example]:
-    for number, line in read_lines(path):
-        if match := _LINE.fullmatch(line.strip()):
-            yield caption_example(f"{path}, line {number}", match.groupdict())
-        elif line.strip():
+    for number, cells in read_records(path, read_lines(path), "\t", width=2):
+        match = _ID.fullmatch(cells[0])
+        if not match or len(cells) < 2 or any(cells[2:]):
             raise line_error(
                 path,
                 number,
-                f"expected `name#n<TAB>caption`, found {line.strip()[:60]!r}. "
+                f"expected `name#n<TAB>caption`, found {'<TAB>'.join(cells)[:80]!r}. "
                 "Correct the line; or, for a table with a header, use `uniter import captions`.",
             )
+        yield caption_example(f"{path}, line {number}", match.groupdict() | {"caption": cells[1]})
 
 
 def split_files(path: Path) -> dict[str, Path]:
