@@ -1,0 +1,45 @@
+import pytest
+import torch
+from torchvision.ops import nms
+
+from uniter.errors import UniterError
+from uniter.extract.box_rule import BoxRule, nms_confidences
+
+
+def test_confidences_equal_those_of_one_nms_for_each_class():
+    torch.manual_seed(0)
+    corners = [torch.rand(count, 2) * 0.6 for count in (60, 1, 35)]
+    boxes = [torch.cat([own, own + 0.1 + 0.3 * torch.rand_like(own)], 1) for own in corners]
+    probabilities = [(3 * torch.randn(len(own), 7)).softmax(-1) for own in boxes]
+
+    found = nms_confidences(boxes, probabilities)
+
+    for own, classes, confidences in zip(boxes, probabilities, found, strict=True):
+        expected = torch.zeros(len(own))
+        for scores in classes.T:
+            survivors = nms(own, scores.contiguous(), 0.3)
+            expected[survivors] = expected[survivors].maximum(scores[survivors])
+        assert torch.equal(confidences, expected)
+    assert (found[0] < probabilities[0].amax(1)).any()
+
+
+@pytest.mark.parametrize(
+    ("rule", "confident", "kept"),
+    [
+        (BoxRule(), 3, 10),
+        (BoxRule(), 42, 42),
+        (BoxRule(), 150, 100),
+        (BoxRule(36, 36), 3, 36),
+        (BoxRule(36, 36), 150, 36),
+    ],
+)
+def test_the_most_confident_boxes_are_kept_in_descending_order(rule, confident, kept):
+    ranked = torch.cat([torch.linspace(0.9, 0.2, confident), torch.linspace(0.19, 0, 200)])
+    shuffled = ranked[torch.randperm(len(ranked))]
+    assert torch.equal(shuffled[rule.keep(shuffled)], ranked[:kept])
+
+
+@pytest.mark.parametrize("values", [(0, 5), (20, 10), (10, 5000), (10, 100, 20.0)])
+def test_impossible_rules_are_refused(values):
+    with pytest.raises(UniterError):
+        BoxRule(*values)

@@ -1,0 +1,79 @@
+"""Extract region features from images into a feature store."""
+
+import argparse
+import os
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("images", nargs="+", type=Path, metavar="IMAGES", help="folders, zips or tar shards")
+    add("--out", required=True, type=Path, metavar="DIR", help="the store to create or continue")
+
+    add = parser.add_argument_group("detector").add_argument
+    add(
+        "--detector",
+        default="detr",
+        metavar="NAME",
+        help="detr (the default), grid, detectron2, detectron2-imagenet or visual-genome",
+    )
+    add("--weights", metavar="FILE", help=".pth, .pkl or .safetensors, or a hub id")
+    add("--config", metavar="YAML", help="for detectron2: a file, or a name in its model zoo")
+    add("--image-size", type=int, metavar="PIXELS", help="the short side that images are scaled to")
+
+    group = parser.add_argument_group("boxes")
+    either = group.add_mutually_exclusive_group().add_argument
+    either("--num-boxes", type=box_count, default="10-100", metavar="N[-M]", help="default: 10-100")
+    either("--boxes", type=Path, metavar="FILE", help="your own: COCO JSON, JSONL, CSV or TSV")
+    add = group.add_argument
+    add("--threshold", type=float, default=0.2, metavar="P", help="confidence (default: 0.2)")
+    add(
+        "--column",
+        action="append",
+        default=[],
+        metavar="NAME=HEADING",
+        help="the table's heading for image, x1, y1, x2 or y2",
+    )
+
+    add = parser.add_argument_group("running").add_argument
+    add("--batch-size", type=int, default=8, metavar="N", help="default: 8")
+    add("--device", help="default: this process's GPU, if there is one")
+    add("--precision", choices=["bf16", "fp16", "fp32"], help="default: the device's fastest")
+    add(
+        "--part",
+        type=part,
+        default=f"{os.environ.get('RANK', 0)}/{os.environ.get('WORLD_SIZE', 1)}",
+        metavar="I/N",
+        help="take share I, from 0, of N (default: a launcher's RANK/WORLD_SIZE)",
+    )
+
+
+def box_count(text: str) -> tuple[int, int]:
+    low, _, high = text.partition("-")
+    return int(low), int(high or low)
+
+
+def part(text: str) -> tuple[int, int]:
+    index, count = map(int, text.split("/"))
+    return index, count
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from uniter.extract import BoxRule, Runtime, SuppliedBoxes, build_detector, extract
+
+    min_boxes, max_boxes = arguments.num_boxes
+    boxes = (
+        SuppliedBoxes(arguments.boxes, dict(c.partition("=")[::2] for c in arguments.column))
+        if arguments.boxes
+        else BoxRule(min_boxes, max_boxes, arguments.threshold)
+    )
+    options = {name: getattr(arguments, name) for name in ("weights", "config", "image_size")}
+    detector = build_detector(
+        arguments.detector,
+        runtime=Runtime(arguments.device, arguments.precision),
+        **{name: value for name, value in options.items() if value is not None},
+    )
+    summary = extract(
+        arguments.images, arguments.out, detector, boxes, arguments.batch_size, *arguments.part
+    )
+    print(summary)

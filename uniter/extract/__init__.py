@@ -1,0 +1,19 @@
+"""Images to region features."""
+
+from uniter.extract.box_rule import BoxRule
+from uniter.extract.detectors import Detector, build_detector
+from uniter.extract.images import decode_image
+from uniter.extract.pipeline import Summary, extract
+from uniter.extract.runtime import Runtime
+from uniter.extract.supplied_boxes import SuppliedBoxes
+
+__all__ = [
+    "BoxRule",
+    "Detector",
+    "Runtime",
+    "Summary",
+    "SuppliedBoxes",
+    "build_detector",
+    "decode_image",
+    "extract",
+]

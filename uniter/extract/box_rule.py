@@ -1,0 +1,62 @@
+"""UNITER's rule for which of a detector's boxes become regions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torchvision.ops import box_iou
+
+from uniter.data.store.format import MAX_REGIONS
+from uniter.errors import UniterError
+
+NMS_IOU = 0.3
+
+
+@dataclass(frozen=True)
+class BoxRule:
+    """Keep the boxes whose confidence reaches `threshold`, but `min_boxes` to `max_boxes` of them.
+
+    Equal bounds give a fixed count.
+    """
+
+    min_boxes: int = 10
+    max_boxes: int = 100
+    threshold: float = 0.2
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.min_boxes <= self.max_boxes <= MAX_REGIONS:
+            raise UniterError(
+                f"Cannot keep {self.min_boxes} to {self.max_boxes} boxes. "
+                f"Give a range within 1 to {MAX_REGIONS}."
+            )
+        if not 0 <= self.threshold <= 1:
+            raise UniterError(f"The threshold {self.threshold} is no probability. Give 0 to 1.")
+
+    def keep(self, confidences: Tensor) -> Tensor:
+        """The rows of `confidences` [n] to keep, the most confident first."""
+        count = (confidences >= self.threshold).sum().clamp(self.min_boxes, self.max_boxes)
+        return confidences.argsort(descending=True, stable=True)[: int(count)]
+
+
+def nms_confidences(boxes: Sequence[Tensor], probabilities: Sequence[Tensor]) -> list[Tensor]:
+    """Each box's best probability among the classes in which it survives NMS, or else 0.
+
+    All images and classes are suppressed side by side: Visual Genome has 1,600 classes, and
+    a call of `nms` for each would wait on the GPU as often.
+
+    Args:
+        boxes: for each image, [n, 4].
+        probabilities: for each image, [n, classes], without the background.
+    """
+    corners = pad_sequence(list(boxes), batch_first=True)
+    scores = pad_sequence(list(probabilities), batch_first=True).mT  # [images, classes, n]
+    overlaps = box_iou(corners, corners) > NMS_IOU
+    overlaps.diagonal(dim1=1, dim2=2).fill_(False)
+    images = torch.arange(len(boxes), device=corners.device)[:, None]
+    alive = torch.ones(scores.shape, dtype=torch.bool, device=corners.device)
+    for next_best in scores.argsort(dim=2, descending=True, stable=True).unbind(2):
+        alive &= ~(overlaps[images, next_best] & alive.gather(2, next_best[..., None]))
+    confidences = (scores * alive).amax(1)
+    return [padded[: len(own)] for padded, own in zip(confidences, boxes, strict=True)]

@@ -1,0 +1,118 @@
+"""From image files to a feature store."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+from tqdm import tqdm
+
+from uniter.data.store import Manifest, Regions, StoreWriter
+from uniter.errors import UniterError
+from uniter.extract.box_rule import BoxRule
+from uniter.extract.detectors import Detector, build_detector
+from uniter.extract.detectors.base import Resized
+from uniter.extract.loading import batch_by_shape, load_images
+from uniter.extract.sources import SourceFile, open_images
+from uniter.extract.supplied_boxes import SuppliedBoxes
+
+
+@dataclass
+class Summary:
+    """What became of the images of one part. Each is counted once.
+
+    Attributes:
+        unreadable_list: the file that lists the `unreadable` keys with reasons, if there are any.
+    """
+
+    unreadable_list: Path
+    extracted: int = 0
+    already_stored: int = 0
+    without_boxes: int = 0
+    unreadable: list[str] = field(default_factory=list)
+
+    def add_unreadable(self, file: SourceFile, error: BaseException) -> None:
+        self.unreadable.append(file.key)
+        tqdm.write(f"Skipping {file.key} in {file.source}: {error}", sys.stderr)
+        with self.unreadable_list.open("a") as listing:
+            row = {"key": file.key, "source": str(file.source), "error": str(error)}
+            print(json.dumps(row), file=listing)
+
+    def __str__(self) -> str:
+        counts = {
+            "already stored": self.already_stored,
+            "skipped for lack of supplied boxes": self.without_boxes,
+            f"unreadable and skipped (listed in {self.unreadable_list})": len(self.unreadable),
+        }
+        rest = "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
+        return f"Images: {self.extracted:,} extracted{rest}."
+
+
+def extract(
+    images: Path | str | Sequence[Path | str],
+    out: Path | str,
+    detector: Detector | str = "detr",
+    boxes: BoxRule | SuppliedBoxes | None = None,
+    batch_size: int = 8,
+    part: int = 0,
+    num_parts: int = 1,
+) -> Summary:
+    """Add to the feature store `out` the images that it lacks.
+
+    Args:
+        images: folders, zips or tar shards.
+        boxes: by default, UNITER's rule of 10 to 100 boxes.
+        part: which of `num_parts` equal shares of the images to take, counting from 0.
+    """
+    if batch_size < 1:
+        raise UniterError(f"The batch size is {batch_size}. Give 1 or more.")
+    if not 0 <= part < num_parts:
+        raise UniterError(f"There is no part {part} of {num_parts}. Count parts from 0.")
+    boxes = boxes or BoxRule()
+    sources = [images] if isinstance(images, Path | str) else images
+    summary = Summary(Path(out) / f"unreadable-{part:04d}.jsonl")
+
+    with open_images([Path(source) for source in sources]) as files:
+        keys = [file.key for file in files]
+        wanted = set(keys) if isinstance(boxes, BoxRule) else boxes.match(keys)
+        detector = build_detector(detector) if isinstance(detector, str) else detector
+        with StoreWriter(out, _manifest(detector, boxes), part) as writer:
+            own = files[len(files) * part // num_parts : len(files) * (part + 1) // num_parts]
+            new = [file for file in own if file.key not in writer.keys]
+            to_do = [file for file in new if file.key in wanted]
+            summary.already_stored = len(own) - len(new)
+            summary.without_boxes = len(new) - len(to_do)
+            summary.unreadable_list.unlink(missing_ok=True)
+
+            with tqdm(desc="Extracting", total=len(to_do), unit=" images") as progress:
+                loaded = load_images(to_do, detector.resize, summary.add_unreadable)
+                for batch in batch_by_shape(loaded, batch_size):
+                    for key, regions in zip(batch, _regions(detector, batch, boxes), strict=True):
+                        writer.add(key, regions)
+                    summary.extracted += len(batch)
+                    progress.update(summary.extracted + len(summary.unreadable) - progress.n)
+    return summary
+
+
+def _regions(
+    detector: Detector, batch: dict[str, Resized], boxes: BoxRule | SuppliedBoxes
+) -> list[Regions]:
+    if isinstance(boxes, BoxRule):
+        return detector(list(batch.values()), boxes)
+    supplied = [boxes.normalised(key, image.width, image.height) for key, image in batch.items()]
+    return detector(list(batch.values()), supplied)
+
+
+def _manifest(detector: Detector, boxes: BoxRule | SuppliedBoxes) -> Manifest:
+    if isinstance(boxes, BoxRule) and boxes.min_boxes > detector.num_proposals:
+        raise UniterError(
+            f"This detector proposes only {detector.num_proposals} boxes, not {boxes.min_boxes}. "
+            "Ask for fewer."
+        )
+    return Manifest(
+        detector=detector.identity,
+        settings=asdict(boxes) if isinstance(boxes, BoxRule) else boxes.settings,
+        feature_size=detector.feature_size,
+        num_classes=detector.num_classes,
+    )

@@ -1,0 +1,134 @@
+"""Reading a detector's weights without running code from the file, and loading all of them."""
+
+import pickle
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from huggingface_hub import hf_hub_download
+from torch import Tensor, nn
+
+from uniter.errors import UniterError
+from uniter.files import sha256
+
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+HUB_FILE = "model.safetensors"
+
+
+class _NumpyUnpickler(pickle.Unpickler):
+    """detectron2's model zoo pickles dictionaries of arrays, which need only these names."""
+
+    ALLOWED = frozenset(
+        {
+            "collections.OrderedDict",
+            "_codecs.encode",
+            "numpy.dtype",
+            "numpy.ndarray",
+            "numpy._core.multiarray._reconstruct",
+            "numpy._core.multiarray.scalar",
+            "numpy._core.numeric._frombuffer",
+        }
+    )
+
+    def find_class(self, module: str, name: str) -> Any:
+        module = module.replace("numpy.core.", "numpy._core.")
+        if f"{module}.{name}" not in self.ALLOWED:
+            raise pickle.UnpicklingError(f"it asks to run {module}.{name}")
+        return super().find_class(module, name)
+
+
+def _read_pickle(path: Path) -> Any:
+    with path.open("rb") as file:
+        return _NumpyUnpickler(file, encoding="latin1").load()
+
+
+def _read_torch(path: Path) -> Any:
+    return torch.load(path, map_location="cpu", weights_only=True)
+
+
+READERS: dict[str, Callable[[Path], Any]] = {
+    ".safetensors": safetensors.torch.load_file,
+    ".pth": _read_torch,
+    ".pt": _read_torch,
+    ".pkl": _read_pickle,
+}
+
+
+def identify(source: Path | str) -> str:
+    """A name for the weights that holds on any machine: their hub id, or their checksum."""
+    if str(source).startswith("sha256:"):
+        raise UniterError(f"This detector's weights were a file with {source}. Give its path.")
+    return f"sha256:{sha256(path)}" if (path := _local_file(source)) else str(source)
+
+
+def _local_file(source: Path | str) -> Path | None:
+    path = Path(source) / HUB_FILE if Path(source).is_dir() else Path(source)
+    if path.suffix in READERS and path.is_file():
+        return path
+    if path.suffix in READERS or path.exists() or not HUB_ID.fullmatch(str(source)):
+        raise UniterError(
+            f"Found no weights at {path}. Give a hub id, or a file ending in {', '.join(READERS)}."
+        )
+    return None
+
+
+def _download(hub_id: str) -> Path:
+    try:
+        return Path(hf_hub_download(hub_id, HUB_FILE))
+    except OSError as error:
+        raise UniterError(f"Cannot download {HUB_FILE} of {hub_id}. {error}") from error
+
+
+def read_weights(source: Path | str) -> dict[str, Tensor]:
+    path = _local_file(source) or _download(str(source))
+    try:
+        content = READERS[path.suffix](path)
+        return {
+            name: torch.as_tensor(values) for name, values in content.get("model", content).items()
+        }
+    except Exception as error:  # A damaged pickle can raise nearly any type.
+        reason = str(error).partition(". ")[0]
+        raise UniterError(
+            f"{path} is cut off, or holds more than named tensors ({reason}). "
+            "Download it again, or save its tensors as .safetensors."
+        ) from error
+
+
+def load_weights(
+    network: nn.Module, weights: Mapping[str, Tensor], source: object, unused: tuple[str, ...] = ()
+) -> None:
+    """Fill `network`. Every tensor on either side must find its match.
+
+    Buffers that the network does not save, such as anchors, are taken where `weights` has them.
+    `load_state_dict` would not do: detectron2's norms invent the statistics that a file lacks.
+
+    Args:
+        unused: prefixes of the tensors that `network` has no use for.
+    """
+    places = dict(network.named_buffers()) | network.state_dict()
+    given = {name for name in weights if _matters(name) and not name.startswith(unused)}
+    problems = {
+        "missing": set(filter(_matters, network.state_dict())) - given,
+        "unexpected": given - places.keys(),
+        "of another shape": {
+            name for name in given & places.keys() if weights[name].shape != places[name].shape
+        },
+    }
+    if found := [
+        f"{len(names)} {problem}, such as {min(names)}"
+        for problem, names in problems.items()
+        if names
+    ]:
+        raise UniterError(
+            f"The tensors in {source} do not fit this detector: {'; '.join(found)}. "
+            "Check that the weights belong to this detector and config."
+        )
+    for name in given:
+        places[name].copy_(weights[name])
+
+
+def _matters(name: str) -> bool:
+    return not name.endswith("num_batches_tracked")
