@@ -91,6 +91,11 @@ class Layout:
         """[tokens, H] -> [sequences, longest_text, H], and the mask of its real rows."""
         return _spans(states, self.starts, self.text_lengths, self.capacity.longest_text)
 
+    def sequences(self, states: Tensor) -> tuple[Tensor, Tensor]:
+        """[tokens, H] -> [sequences, longest, H], and the mask of its real rows."""
+        lengths = self.text_lengths + self.region_counts
+        return _spans(states, self.starts, lengths, self.segments.longest)
+
     def regions(self, states: Tensor) -> tuple[Tensor, Tensor]:
         """[tokens, H] -> [sequences, longest_regions, H], and the mask of its real rows."""
         starts = self.starts + self.text_lengths
@@ -157,6 +162,10 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
         return item
 
     return visit(value)
+
+
+def to_device(value: T, device: torch.device | str) -> T:
+    return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
 
 
 def _segments(lengths: np.ndarray, capacity: Capacity) -> Segments:

@@ -3,15 +3,22 @@ import pytest
 from transformers import AutoTokenizer
 
 from uniter.batch import starts_of
+from uniter.data.corpus import Text
 from uniter.data.masking import mask_regions, mask_words
 from uniter.data.tokens import Vocabulary
 
 VOCABULARY = Vocabulary(cls=1, sep=2, mask=3, words=np.arange(10, 1000))
 
 
+def masked(texts):
+    lengths = np.full(len(texts), texts.shape[1])
+    text = Text(texts.ravel(), 0 * texts.ravel(), lengths, starts_of(lengths) + 1, lengths - 2)
+    return mask_words(text, VOCABULARY, np.random.default_rng(0))
+
+
 def test_words_are_masked_at_berts_rates():
     texts = np.tile([1, *[5] * 100, 2], (2000, 1))
-    flat = mask_words(texts.ravel(), np.full(2000, 102), VOCABULARY, np.random.default_rng(0))
+    flat = masked(texts)
     corrupted, chosen = (array.reshape(texts.shape) for array in flat)
     assert not chosen[:, [0, -1]].any()
     assert (corrupted[~chosen] == texts[~chosen]).all()
@@ -22,8 +29,7 @@ def test_words_are_masked_at_berts_rates():
 
 
 def test_a_text_that_chance_spares_has_its_first_word_masked():
-    ids = np.tile([1, 5, 6, 2], 5000)
-    corrupted, chosen = mask_words(ids, np.full(5000, 4), VOCABULARY, np.random.default_rng(0))
+    corrupted, chosen = masked(np.tile([1, 5, 6, 2], (5000, 1)))
     assert chosen.reshape(-1, 4).any(1).all()
     assert (corrupted[1::4] == 3).mean() == pytest.approx(0.85**2 + 0.15 * 0.8, abs=0.02)
 

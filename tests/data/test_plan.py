@@ -22,15 +22,14 @@ def test_each_epoch_holds_each_example_once_however_it_is_taken(captions, split)
     whole = ExampleOrder(images, [0]).take(0, 3 * size + 201)
     for epoch in whole.examples[: 3 * size].reshape(3, size):
         assert sorted(epoch) == list(range(size))
-    assert (whole.other_images != images[whole.examples]).all()
-    assert np.isin(whole.other_images, images).all()
+    assert (images[whole.others] != images[whole.examples]).all()
     later = ExampleOrder(images, [0]).take(split, 3 * size + 201 - split)
     np.testing.assert_array_equal(later, np.array(whole)[:, split:])
 
 
 def test_a_small_corpus_has_uniform_negatives_and_a_new_order_each_epoch():
     draws = ExampleOrder(np.arange(8), [0]).take(0, 8 * 2100)
-    counts = np.bincount(draws.other_images[draws.examples == 3], minlength=8)
+    counts = np.bincount(draws.others[draws.examples == 3], minlength=8)
     np.testing.assert_allclose(counts, [300, 300, 300, 0, 300, 300, 300, 300], rtol=0.2)
     assert len(np.unique(draws.examples.reshape(-1, 8), axis=0)) > 1900
 
@@ -39,7 +38,7 @@ def test_lanes_keep_to_their_own_part_of_a_large_store(many_images):
     order, size = ExampleOrder(many_images, [0]), len(many_images)
     first, second = order.take(0, size), order.take(size, size)
     assert np.array_equal(np.sort(first.examples), np.arange(size))
-    assert (first.other_images != many_images[first.examples]).all()
+    assert (many_images[first.others] != many_images[first.examples]).all()
     assert (first.examples != second.examples).mean() > 0.99
     lane, again = (draws.examples[draws.lanes == 5] for draws in (first, second))
     assert np.array_equal(np.sort(lane), np.sort(again))
@@ -47,7 +46,7 @@ def test_lanes_keep_to_their_own_part_of_a_large_store(many_images):
 
     # For a while, a lane's examples and negatives come from a few blocks.
     stretch = slice(3000, 3500)
-    read = [many_images[lane[stretch]], first.other_images[first.lanes == 5][stretch]]
+    read = [many_images[lane[stretch]], many_images[first.others[first.lanes == 5][stretch]]]
     assert len(np.unique(np.concatenate(read) // BLOCK)) <= 3 * WINDOW // BLOCK
 
 

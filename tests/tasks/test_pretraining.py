@@ -1,6 +1,7 @@
 """The loader's fixed-shape packs and the pruned, compiled encoder, against the padded call."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from uniter.batch import map_tensors
 from uniter.objectives import mrfr, wra
 from uniter.tasks.task import Share
-from uniter.train.config import PretrainConfig, load_config
+from uniter.train.config import PretrainConfig
+from uniter.train.config_file import load_config
 from uniter.train.engine import World
 from uniter.train.pretrain import build_pretraining
 
@@ -18,7 +20,7 @@ OBJECTIVES = ["mlm", "mrfr", "mrc", "mrc_kl", "itm"]
 
 
 def build(small_config, *overrides):
-    config = load_config(PretrainConfig, "pretrain", small_config, ["output=unused", *overrides])
+    config = load_config(PretrainConfig, small_config, ["output=unused", *overrides])
     model, _, task = build_pretraining(config, World("fp32"))
     return model, task
 
@@ -30,7 +32,7 @@ def padded_call(source, pairs, draft):
     def pad(parts, fill=0):
         return pad_sequence([torch.tensor(np.array(p)) for p in parts], True, fill)
 
-    regions = [corpus.store[image] for image in pairs.images]
+    regions = [corpus.store.stores[0][image] for image in corpus.images[pairs.shown, 0]]
     texts = np.split(sequences.input_ids, sequences.text_lengths.cumsum()[:-1])
     call = {
         "input_ids": pad(texts),
@@ -40,11 +42,15 @@ def padded_call(source, pairs, draft):
         "region_mask": pad(np.ones(len(each.boxes)) for each in regions),
     }
     if source.objective == "itm":
-        return call | {"itm_labels": torch.tensor(pairs.images == corpus.images[pairs.examples])}
+        return call | {
+            "itm_labels": torch.tensor(
+                corpus.images[pairs.shown, 0] == corpus.images[pairs.examples, 0]
+            )
+        }
     if source.objective == "mlm":
         chosen = np.isin(np.arange(sequences.lengths.sum()), draft.rows)
         chosen = np.split(chosen, sequences.lengths.cumsum()[:-1])
-        true = [corpus.input_ids(example) for example in pairs.examples[:, None]]
+        true = [corpus.text(example).input_ids for example in pairs.examples[:, None]]
         labels = (np.where(c[: len(t)], t, -100) for c, t in zip(chosen, true, strict=True))
         return call | {"labels": pad(labels, -100)}
     return call | {
@@ -73,7 +79,7 @@ def test_packs_give_the_padded_calls_losses_and_gradients(small_config, objectiv
     [source] = (each for each in task.sources if each.objective == objective)
     pairs = source.stream.step(0, 11)
     draft = source.draft(pairs, 0)
-    step = source.load(draft)
+    step = source.packer.load(draft)
     assert len(step.packs) > 1
     losses = model(**padded_call(source, pairs, draft)).losses
     torch.testing.assert_close(
@@ -123,7 +129,7 @@ def test_ranks_divide_the_same_step(small_config, ranks):
             divided = copy.copy(task)
             divided.sources = [copy.copy(source) for source in task.sources]
             for source in divided.sources:
-                source.share = Share(rank, ranks, 60)
+                source.packer = replace(source.packer, share=Share(rank, ranks, 60))
             shares.append(divided.step(number).packs)
         assert len({len(packs) for packs in shares}) == 1
         joined = [pack for packs in shares for pack in packs]
@@ -147,7 +153,7 @@ def test_data_sets_and_objectives_are_mixed_by_weight(small_config, small_data):
 def test_mrfr_is_correct_when_nearest_to_its_own_region(small_config):
     _, task = build(small_config)
     source = task.sources[1]
-    [pack] = source.load(source.draft(source.stream.step(0, 11), 0)).packs
+    [pack] = source.packer.load(source.draft(source.stream.step(0, 11), 0)).packs
     target, features = pack.targets["mrfr"], pack.batch.region_features.float()
     rows, labels = target.rows[target.real], target.labels[target.real].float()
     assert mrfr.correct(labels, rows, pack.batch).all()

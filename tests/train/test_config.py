@@ -2,7 +2,8 @@ import pytest
 
 from uniter.errors import UniterError
 from uniter.presets import CONFIGS
-from uniter.train.config import PretrainConfig, load_config
+from uniter.train.config import PretrainConfig
+from uniter.train.config_file import load_config
 from uniter.train.loop import learning_rate
 
 MINIMAL = "output: out\nsteps: 10\ndata:\n  coco: {examples: e, features: f}\n"
@@ -12,7 +13,7 @@ MINIMAL = "output: out\nsteps: 10\ndata:\n  coco: {examples: e, features: f}\n"
 def load(tmp_path):
     def load(*overrides, text=MINIMAL):
         (tmp_path / "run.yaml").write_text(text)
-        return load_config(PretrainConfig, "pretrain", tmp_path / "run.yaml", overrides)
+        return load_config(PretrainConfig, tmp_path / "run.yaml", overrides)
 
     return load
 
@@ -27,7 +28,7 @@ def test_overrides(load):
 def test_an_override_leaves_a_section_that_yaml_shares_alone(load):
     shared = MINIMAL.replace("coco: {", "coco: &coco {") + "  vg: *coco\n"
     config = load("data.vg.train_split=val", text=shared)
-    assert [each.train_split for each in config.data.values()] == ["train", "val"]
+    assert [each.train_split for each in config.data.values()] == [["train"], ["val"]]
 
 
 @pytest.mark.parametrize(
@@ -65,12 +66,12 @@ def test_bad_files(load, text, message):
 
 def test_an_unknown_preset_lists_the_known_ones():
     with pytest.raises(UniterError, match="flickr8k"):
-        load_config(PretrainConfig, "pretrain", "flicker")
+        load_config(PretrainConfig, "flicker")
 
 
 @pytest.mark.parametrize("preset", [path.stem for path in (CONFIGS / "pretrain").iterdir()])
 def test_presets_are_valid(preset):
-    assert load_config(PretrainConfig, "pretrain", preset).data
+    assert load_config(PretrainConfig, preset).data
 
 
 def test_learning_rate_warms_up_then_decays(load):

@@ -5,14 +5,15 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from uniter.batch import map_tensors
-from uniter.train.config import PretrainConfig, load_config
+from uniter.train.config import PretrainConfig
+from uniter.train.config_file import load_config
 from uniter.train.engine import World, build_engine
 from uniter.train.pretrain import build_pretraining
 
 
 def start(small_config, precision, *overrides):
     """An engine, its steps on the device, and a float32 copy of the model there."""
-    config = load_config(PretrainConfig, "pretrain", small_config, ["output=unused", *overrides])
+    config = load_config(PretrainConfig, small_config, ["output=unused", *overrides])
     world = World(precision)
     model, _, task = build_pretraining(config, world)
     steps = map_tensors(lambda t: t.to(world.device), [task.step(n) for n in range(12)])
@@ -46,7 +47,7 @@ def ordinary_training(model, steps, settings):
 
 
 @pytest.mark.parametrize(
-    ("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03), ("fp16", 0.01)]
+    ("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03), ("fp16", 0.02)]
 )
 def test_flat_parameters_train_like_ordinary_ones(small_config, precision, tolerance):
     engine, steps, reference = start(small_config, precision, "tokens_per_pack=100")

@@ -46,7 +46,7 @@ def wider(tmp_path_factory):
 def test_what_a_run_leaves(run):
     record = read_json(run / "run.json")
     assert (record["engine"], record["world_size"], record["precision"]) == ("plain", 1, "bf16")
-    assert sorted(os.listdir(run / "checkpoints")) == ["12", "6", "9"]
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["12", "6", "9"]
     assert all(line["tokens_per_second"] > 0 for line in log_lines(run, "train"))
     first, last = log_lines(run, "validation")
     assert (first["step"], last["step"]) == (6, 12)
@@ -96,7 +96,7 @@ def test_a_cut_off_checkpoint(run, refused, tmp_path, name):
     resumed = interrupted_copy(run, tmp_path / "resumed", step=9)
     os.truncate(resumed / "checkpoints" / "9" / name, 100)
     assert f"9/{name} is missing, cut off or damaged" in refused(*SETTINGS, output=resumed)
-    assert sorted(os.listdir(resumed / "checkpoints")) == ["6", "9"]
+    assert sorted(path.name for path in (resumed / "checkpoints").iterdir()) == ["6", "9"]
     assert (resumed / "log.jsonl").read_text() == (run / "log.jsonl").read_text()
 
 
@@ -120,9 +120,9 @@ def test_a_diverged_run_stops_and_saves_nothing(refused, tmp_path):
 def test_another_feature_width_needs_a_new_projection(run, wider, refused, small_config, tmp_path):
     settings = ["model.from_scratch=false", f"model.checkpoint={run}/model", f"data.small={wider}"]
     message = refused(*settings)
-    assert all(part in message for part in ("25 wide", "30 wide", "model.new_detector=true"))
+    assert all(part in message for part in ("25 wide", "30 wide", "model.new_projection=true"))
 
-    settings += ["model.new_detector=true", "steps=1", "optimizer.learning_rate=1e-9"]
+    settings += ["model.new_projection=true", "steps=1", "optimizer.learning_rate=1e-9"]
     assert pretrain(small_config, tmp_path, *settings) == 0
     before, after = weights(run), weights(tmp_path)
     assert after["uniter.img_embeddings.img_linear.weight"].shape == (32, 30)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from uniter.batch import map_tensors
+from uniter.batch import to_device
 from uniter.bench.baseline import PaddedEncoder
 from uniter.bench.generated import generate
 from uniter.data.plan import Pairs, deal
@@ -86,7 +86,7 @@ def bench_pretrain(
         ours = Contender(engine, partial(prefetch, _load, dealt, world.device))
         contenders = {"uniter": ours} | contenders
 
-        # They take turns, so that a slow spell of the machine falls on all. The first pass warms up.
+        # They take turns, so that a slow spell of the machine falls on all. Pass 0 warms up.
         turns = [each for _ in range(repeats + 1) for each in contenders.values()]
         for contender in tqdm(turns, "Timing", unit="pass"):
             contender.speeds.append(contender.run())
@@ -151,13 +151,13 @@ def _same_examples(sources: list[Source], size: int, cycles: int) -> tuple[list[
 
 def _load(work: Work) -> Step:
     source, pairs = work
-    return source.load(source.draft(pairs, 0))
+    return source.packer.load(source.draft(pairs, 0))
 
 
 def _ready(source: Source, pairs: Pairs, device: torch.device) -> Step:
     """The step as one batch of just the right size, already on the device."""
-    unbounded = replace(source, limit=None, share=Share(0, 1, 2**31))
-    return map_tensors(lambda tensor: tensor.to(device), _load((unbounded, pairs)))
+    unbounded = replace(source.packer, limit=None, share=Share(0, 1, 2**31))
+    return to_device(unbounded.load(source.draft(pairs, 0)), device)
 
 
 def _padded_tokens(source: Source, pairs: Pairs) -> int:

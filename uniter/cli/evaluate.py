@@ -1,32 +1,33 @@
-"""Score a saved model on held-out examples."""
+"""Score a saved model on one split, and write its predictions or submission file."""
 
 import argparse
 import json
 import os
-from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a saved model's folder or hub id")
-    parser.add_argument("--examples", type=Path, required=True, help="an example table")
-    parser.add_argument("--features", type=Path, required=True, help="a feature store")
-    parser.add_argument("--split", default="test", help="default: test")
-    parser.add_argument(
-        "--precision", choices=["bf16", "fp16", "fp32"], help="default: the fastest"
-    )
-    parser.add_argument("--json", action="store_true", help="print the scores as JSON")
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, a hub id, or a .pt file of the original code")
+    add("--examples", metavar="DIR", required=True, help="an example table")
+    add("--features", metavar="DIR", required=True, action="append", help="a store; for VCR, two")
+    add("--split", default="test", help="default: test")
+    add("--out", metavar="DIR", help="where to write scores.json and the predictions")
+    add("--task", help="default: the model's own; `retrieval` scores a pretrained one zero-shot")
+    add("--tokenizer", help="default: the model's own, or for a .pt file bert-base-cased")
+    add("--precision", choices=["bf16", "fp16", "fp32"], help="default: the device's fastest")
+    add("--allow-other-detector", action="store_true", help="accept another detector's features")
+    add("--json", action="store_true", help="print the scores as JSON")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from uniter.train.evaluate import evaluate
     from uniter.train.log import score_table
-    from uniter.train.pretrain import score_pretrained
 
-    scores = score_pretrained(
-        arguments.model,
-        arguments.examples,
-        arguments.features,
-        arguments.split,
-        arguments.precision,
-    )
-    if os.environ.get("RANK", "0") == "0":
-        print(json.dumps(scores, indent=2) if arguments.json else score_table(scores))
+    options = {k: v for k, v in vars(arguments).items() if k not in ("json", "run", "local_rank")}
+    scores = evaluate(**options)
+    if os.environ.get("RANK", "0") != "0":
+        return
+    if arguments.json:
+        print(json.dumps(scores, indent=2))
+    else:
+        print(score_table(scores) if scores else "This split has no labels, so it has no scores.")

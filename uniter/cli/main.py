@@ -16,6 +16,7 @@ COMMANDS = {
     "import": "import_",
     "extract": "extract",
     "pretrain": "pretrain",
+    "finetune": "finetune",
     "evaluate": "evaluate",
     "bench": "bench",
     "demo": "demo",
@@ -24,7 +25,7 @@ COMMANDS = {
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="uniter", description="Pretrain UNITER vision-language models."
+        prog="uniter", description="Pretrain and finetune UNITER vision-language models."
     )
     # The deepspeed launcher passes this as well as setting LOCAL_RANK.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)

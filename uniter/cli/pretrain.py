@@ -9,10 +9,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from uniter.train.config import PretrainConfig, load_config
-
-    config = load_config(PretrainConfig, "pretrain", arguments.config, arguments.overrides)
-
+    from uniter.train.config import PretrainConfig
+    from uniter.train.config_file import load_config
     from uniter.train.pretrain import pretrain
 
-    pretrain(config)
+    pretrain(load_config(PretrainConfig, arguments.config, arguments.overrides))

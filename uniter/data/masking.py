@@ -2,28 +2,29 @@
 
 import numpy as np
 
-from uniter.batch import starts_of
+from uniter.batch import ranges, starts_of
+from uniter.data.corpus import Text
 from uniter.data.tokens import Vocabulary
 
 PROBABILITY = 0.15
 
 
 def mask_words(
-    input_ids: np.ndarray, lengths: np.ndarray, vocabulary: Vocabulary, rng: np.random.Generator
+    text: Text, vocabulary: Vocabulary, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Corrupt `[CLS] text [SEP]` sequences laid end to end. Returns them, and the chosen places.
+    """Returns the corrupted ids, and the mask of the chosen places.
 
-    A chosen word becomes MASK (80%), a random word (10%) or stays. If chance picks none in a text,
-    its first word becomes MASK.
+    A chosen word becomes MASK (80%), a random word (10%) or stays. If chance picks none in a
+    segment, its first word becomes MASK.
     """
-    starts = starts_of(lengths)
-    chosen = rng.random(len(input_ids)) < PROBABILITY
-    chosen[starts] = chosen[starts + lengths - 1] = False
-    fate = rng.random(len(input_ids))
-    forced = starts[~np.logical_or.reduceat(chosen, starts)] + 1
+    words = ranges(text.word_starts, text.word_counts)
+    chosen = np.zeros(len(text.input_ids), bool)
+    chosen[words] = rng.random(len(words)) < PROBABILITY
+    fate = rng.random(len(chosen))
+    forced = text.word_starts[~np.logical_or.reduceat(chosen, text.word_starts)]
     chosen[forced], fate[forced] = True, 0
 
-    corrupted = input_ids.copy()
+    corrupted = text.input_ids.copy()
     corrupted[chosen & (fate < 0.8)] = vocabulary.mask
     swapped = chosen & (fate >= 0.9)
     corrupted[swapped] = rng.choice(vocabulary.words, swapped.sum())

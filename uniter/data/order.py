@@ -18,24 +18,24 @@ BLOCK = 32  # images that lie together on disk
 
 
 class Draws(NamedTuple):
-    """[n] each: examples, their lanes, and for each the store row of an image not its own."""
+    """[n] each: examples, their lanes, and for each an example of another, random image."""
 
     examples: np.ndarray
     lanes: np.ndarray
-    other_images: np.ndarray
+    others: np.ndarray
 
 
 @dataclass(frozen=True)
 class _Epoch:
     examples: np.ndarray  # lane after lane
-    other_images: np.ndarray
+    others: np.ndarray
 
 
 class ExampleOrder:
     """Position p is a pure function of `seed`. Each epoch holds each example once."""
 
     def __init__(self, images: np.ndarray, seed: list[int]) -> None:
-        """`images` is each example's row in the store, ascending, with two or more values."""
+        """`images` is each example's row in the store, ascending."""
         self._images, self._seed = images, seed
         self._image_count = np.count_nonzero(np.diff(images)) + 1
         self._lanes = LANES if self._image_count > LANES * WINDOW else 1
@@ -51,7 +51,7 @@ class ExampleOrder:
         for number, slots in enumerate(parts, int(epochs[0])):
             epoch = self._epoch(number)
             examples.append(epoch.examples[slots])
-            others.append(epoch.other_images[slots])
+            others.append(epoch.others[slots])
         return Draws(np.concatenate(examples), lanes, np.concatenate(others))
 
     def _shuffle(self, epoch: int) -> _Epoch:
@@ -67,5 +67,7 @@ class ExampleOrder:
         window, drift = (WINDOW, 1 / WINDOW) if self._lanes > 1 else (count, 0)
         keys = lane * (count + 1) + place * drift + rng.random(len(image))
         examples = np.argsort(keys)
-        others = visit[(place[examples] + rng.integers(1, window, len(image))) % count]
-        return _Epoch(examples.astype(np.int32), self._images[is_first][others].astype(np.int32))
+        others = visit[(place[examples] + rng.integers(1, max(window, 2), len(image))) % count]
+        firsts = np.flatnonzero(is_first)
+        others = firsts[others] + rng.integers(np.diff(firsts, append=len(image))[others])
+        return _Epoch(examples.astype(np.int32), others.astype(np.int32))

@@ -15,34 +15,34 @@ ROUND = 32  # steps whose examples are drawn together, and dealt out to even up 
 
 @dataclass(frozen=True)
 class Pairs:
-    """[n] each: examples of a corpus, and the store rows of the images shown with them."""
+    """[n] each: examples of a corpus, and the examples whose images are shown with them."""
 
     examples: np.ndarray
-    images: np.ndarray
+    shown: np.ndarray
 
     def take(self, which: np.ndarray | slice) -> Self:
-        return type(self)(self.examples[which], self.images[which])
+        return type(self)(self.examples[which], self.shown[which])
 
     def lengths(self, corpus: Corpus) -> np.ndarray:
-        return corpus.text_lengths[self.examples] + corpus.store.counts[self.images]
+        return corpus.text_lengths[self.examples] + corpus.region_counts[self.shown]
 
 
 class PairStream:
     """A corpus's examples without end, a share of them shown with a wrong image."""
 
     def __init__(self, corpus: Corpus, mismatch: float, seed: list[int]) -> None:
-        if corpus.images[0] == corpus.images[-1]:
-            raise UniterError(f"There is only one image in {corpus.name}. It needs two or more.")
+        if mismatch:
+            check_has_negatives(corpus)
         self.corpus, self._mismatch, self._seed = corpus, mismatch, seed
-        self._order = ExampleOrder(corpus.images, [*seed, 1])
+        self._order = ExampleOrder(corpus.images[:, 0], [*seed, 1])
         self._round = lru_cache(maxsize=1)(self._deal_round)
 
     def take(self, start: int, count: int) -> Pairs:
         """These positions of the stream, sorted by lane."""
         draws = self._order.take(start, count)
         wrong = np.random.default_rng([*self._seed, 2, start]).random(count) < self._mismatch
-        images = np.where(wrong, draws.other_images, self.corpus.images[draws.examples])
-        return Pairs(draws.examples, images).take(np.argsort(draws.lanes, kind="stable"))
+        shown = np.where(wrong, draws.others, draws.examples)
+        return Pairs(draws.examples, shown).take(np.argsort(draws.lanes, kind="stable"))
 
     def step(self, number: int, size: int) -> Pairs:
         """The stream's next `size` examples, give or take a round, with a steady token count."""
@@ -53,6 +53,14 @@ class PairStream:
         pairs = self.take(number * ROUND * size, ROUND * size)
         rng = np.random.default_rng([*self._seed, 3, number])
         return pairs, deal(pairs.lengths(self.corpus), ROUND, rng)
+
+
+def check_has_negatives(corpus: Corpus) -> None:
+    if corpus.images[0, 0] == corpus.images[-1, 0]:
+        raise UniterError(
+            f"A split of {corpus.data.path} has only one image, so no caption can be shown with a "
+            "wrong one. Give it two or more."
+        )
 
 
 def deal(lengths: np.ndarray, hands: int, rng: np.random.Generator) -> np.ndarray:

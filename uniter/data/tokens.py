@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -43,31 +44,33 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Wordpieces:
-    """Row r of the table is `ids[starts[r]:][:lengths[r]]`, without CLS and SEP."""
+    """Text t of the table's row r is `ids[starts[r, t]:][:lengths[r, t]]`, without CLS and SEP."""
 
     ids: np.ndarray
     starts: np.ndarray
     lengths: np.ndarray
 
     @classmethod
-    def of(cls, table: Path, tokenizer: PreTrainedTokenizerBase) -> Self:
+    def of(cls, table: Path, tokenizer: PreTrainedTokenizerBase, texts: Mapping[str, int]) -> Self:
+        """`texts` says how many texts each row has in each column."""
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
         backend.no_padding()
         # A caption that spells out "[SEP]" is still only text.
         backend.encode_special_tokens = True
-        name = hashlib.sha256((sha256(table) + backend.to_str()).encode()).hexdigest()
+        name = hashlib.sha256(f"{sha256(table)}{backend.to_str()}{texts}".encode()).hexdigest()
         cache = cached_assets_path("uniter", "wordpieces") / name
         with FileLock(cache.with_suffix(".lock")):
             if not cache.exists():
-                _tokenise(table, backend, cache)
+                _tokenise(table, backend, texts, cache)
         ids, lengths = (_mapped(cache / name) for name in ("ids", "lengths"))
         if lengths.sum() != len(ids):
             raise UniterError(f"The cache {cache} is damaged. Delete it, and it is made again.")
-        return cls(ids, starts_of(lengths), lengths)
+        shape = (-1, sum(texts.values()))
+        return cls(ids, starts_of(lengths).reshape(shape), lengths.reshape(shape))
 
 
-def _tokenise(table: Path, backend: Tokenizer, cache: Path) -> None:
+def _tokenise(table: Path, backend: Tokenizer, texts: Mapping[str, int], cache: Path) -> None:
     with atomic(cache) as scratch, pq.ParquetFile(table) as file:
         scratch.mkdir()
         with (
@@ -75,9 +78,14 @@ def _tokenise(table: Path, backend: Tokenizer, cache: Path) -> None:
             (scratch / "lengths").open("wb") as lengths,
             tqdm(desc="Tokenising", total=file.metadata.num_rows, delay=2) as progress,
         ):
-            for batch in file.iter_batches(8192, columns=["text"]):
-                texts = backend.encode_batch_fast(batch[0].to_pylist(), add_special_tokens=False)
-                pieces = pa.array([text.ids for text in texts], pa.list_(pa.int32()))
+            for batch in file.iter_batches(8192, columns=list(texts)):
+                columns = [
+                    np.array(batch[name].to_pylist(), object).reshape(len(batch), count)
+                    for name, count in texts.items()
+                ]
+                strings = np.hstack(columns).ravel().tolist()
+                encodings = backend.encode_batch_fast(strings, add_special_tokens=False)
+                pieces = pa.array([each.ids for each in encodings], pa.list_(pa.int32()))
                 ids.write(pieces.values.to_numpy())
                 lengths.write(pieces.value_lengths().to_numpy())
                 progress.update(len(batch))

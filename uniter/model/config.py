@@ -19,6 +19,7 @@ class UniterConfig(PreTrainedConfig):
         feature_size: the width of a region feature.
         num_region_classes: the detector's classes, with the background as class 0.
         detector: the identity of the detector whose features the model was trained on, if known.
+        task: a finetuned model's task: its `name`, and its settings.
     """
 
     model_type = "uniter"
@@ -38,18 +39,19 @@ class UniterConfig(PreTrainedConfig):
     feature_size: int = 2048
     num_region_classes: int = 1601
     detector: dict[str, Any] | None = None
+    task: dict[str, Any] | None = None
     tie_word_embeddings: bool = True
     format_version: int = FORMAT_VERSION
 
     @classmethod
     def from_preset(cls, name: str | Path, **overrides: Any) -> Self:
         """`name` is "tiny", "base", "large" or a JSON file of config fields."""
-        return cls.from_fields(read_json(find_config("model", name)) | overrides)
+        return cls(**cls.own_fields(read_json(find_config("model", name))) | overrides)
 
-    @classmethod
-    def from_fields(cls, fields: Mapping[str, Any]) -> Self:
-        """Takes the fields that it knows from another config, such as BERT's."""
-        return cls(**{key: fields[key] for key in UniterConfig.__annotations__ if key in fields})
+    @staticmethod
+    def own_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of another config's fields, such as BERT's, that mean something here."""
+        return {key: fields[key] for key in UniterConfig.__annotations__ if key in fields}
 
     @property
     def head_size(self) -> int:

@@ -34,6 +34,13 @@ class SmallEmbedding(nn.Embedding):
         return F.embedding(ids, _at_least_float32(self.weight)).to(self.weight.dtype)
 
 
+class Float32Linear(nn.Linear):
+    """For scores that are ranked: in bf16, many would tie."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        return F.linear(*map(_at_least_float32, (values, self.weight, self.bias)))
+
+
 def mlp(
     config: UniterConfig,
     width: int,

@@ -4,19 +4,14 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from torch import Tensor
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import cached_file
+from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from uniter.errors import UniterError
-from uniter.files import check_format_version, sha256
-from uniter.model import original
-from uniter.model.config import FORMAT_VERSION, UniterConfig
+from uniter.model.checkpoint import Checkpoint
+from uniter.model.config import UniterConfig
 
 logger = logging.getLogger(__name__)
 
@@ -32,73 +27,60 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
-        cls,
-        source: str | os.PathLike,
-        *args: Any,
-        output_loading_info: bool = False,
-        ignore_mismatched_sizes: bool = False,
-        **options: Any,
+        cls, source: str | os.PathLike, **options: Any
     ) -> Any:
         """Load a folder or hub id (ours or a BERT's), or a checkpoint file of the original code.
 
         A missing encoder weight is an error, and so is half a head. Whole heads that are new or
         unused are logged. Other options, config fields among them, are those of transformers.
         """
-        name = os.fspath(source)
-        foreign = _read_foreign(name, {key: options[key] for key in HUB_OPTIONS if key in options})
-        if foreign:
-            tensors, fields = foreign
-            fields |= {k: options.pop(k) for k in UniterConfig.__annotations__ if k in options}
-            config = UniterConfig.from_fields(fields)
-            # The original stores fp16, which is no format to go on training in.
-            options = {"config": config, "dtype": "float32"} | options | {"state_dict": tensors}
-        try:
-            with _without_load_report():
-                model, info = super().from_pretrained(
-                    None if foreign else name,
-                    *args,
-                    output_loading_info=True,
-                    ignore_mismatched_sizes=True,
-                    **options,
-                )
-        except SafetensorError as error:
-            raise original.damaged(name, error) from error
+        hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        checkpoint = Checkpoint.read(source, **hub)
+        if config := options.pop("config", None):
+            checkpoint = checkpoint.with_fields(**config.to_dict())
+        checkpoint = cls.adapt(checkpoint)
+        config, options = UniterConfig.from_dict(
+            dict(checkpoint.fields), return_unused_kwargs=True, **options
+        )
+        return cls.from_checkpoint(checkpoint, config, **options)
+
+    @classmethod
+    def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
+        """What a task does to stored weights before they load, such as adding token types."""
+        return checkpoint
+
+    @classmethod
+    def from_checkpoint(
+        cls,
+        checkpoint: Checkpoint,
+        config: UniterConfig,
+        afresh: Iterable[str] = (),
+        ignore_mismatched_sizes: bool = False,
+        output_loading_info: bool = False,
+        **options: Any,
+    ) -> Any:
+        """The modules `afresh` get new weights, whatever the checkpoint holds."""
+        source, afresh = checkpoint.source, tuple(afresh)
+        with _without_load_report():
+            model, info = super().from_pretrained(
+                None,
+                config=config,
+                state_dict=checkpoint.without(*afresh).tensors,
+                # The original stores fp16, which is no format to go on training in.
+                **{"dtype": config.dtype or "float32"} | options,
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,
+            )
         if info["mismatched_keys"] and not ignore_mismatched_sizes:
             key, stored, wanted = min(info["mismatched_keys"])
             raise UniterError(
-                f"{key} has the shape {list(stored)} in {name}, but the config needs "
+                f"{key} has the shape {list(stored)} in {source}, but the config needs "
                 f"{list(wanted)}. Pass ignore_mismatched_sizes=True to start such weights afresh."
             )
-        _account(name, model, info, may_be_text_only=bool(foreign))
+        unasked = {key for key in info["missing_keys"] if not key.startswith(afresh)}
+        _account(source, model, info | {"missing_keys": unasked}, not checkpoint.is_ours)
+        model.name_or_path = model.config.name_or_path = source
         return (model, info) if output_loading_info else model
-
-
-def _read_foreign(
-    source: str, hub: dict[str, Any]
-) -> tuple[dict[str, Tensor], dict[str, Any]] | None:
-    """The tensors and config fields of a checkpoint that is not ours; None for one of ours."""
-    path = Path(source)
-    if path.is_file():
-        stated = original.stated_config(path)
-        logger.info("Reading %s (SHA-256 %s)", path, sha256(path))
-    else:
-        if not path.exists() and (path.suffix in (".pt", ".pth", ".bin") or path.is_absolute()):
-            raise UniterError(f"{source} does not exist. Check the path.")
-        stated, _ = PreTrainedConfig.get_config_dict(source, **hub)
-        kind = stated.get("model_type")
-        if kind == UniterConfig.model_type:
-            check_format_version(source, stated.get("format_version"), FORMAT_VERSION)
-            return None
-        if kind != "bert":
-            raise UniterError(
-                f"{source} has no config.json of a UNITER or BERT model. Give a saved model's "
-                "folder, a hub id, or the path of one of the original's .pt files."
-            )
-        optional = hub | {"_raise_exceptions_for_missing_entries": False}
-        weights = cached_file(source, "model.safetensors", **optional)
-        path = Path(weights or str(cached_file(source, "pytorch_model.bin", **hub)))
-    tensors = original.read_tensors(path)
-    return tensors, original.config_fields(tensors, stated)
 
 
 def _account(
@@ -150,8 +132,12 @@ def _some(names: list[str]) -> str:
 def _without_load_report() -> Iterator[None]:
     """transformers' own report calls a missing weight harmless. `_account` replaces it."""
     verbosity = transformers_logging.get_verbosity()
+    had_bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
+    transformers_logging.disable_progress_bar()
     try:
         yield
     finally:
         transformers_logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers_logging.enable_progress_bar()

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from uniter.errors import UniterError
 from uniter.files import read_json
+from uniter.model.config import UniterConfig
 
 RENAMES = {
     r"^module\.": "",
@@ -20,6 +21,7 @@ RENAMES = {
     r"\.beta$": ".bias",
     r"\.attention\.output\.": ".attention_output.",
     r"\.intermediate\.dense\.": ".intermediate.",
+    r"\.in_proj_(weight|bias)$": r".in_proj.\1",
 }
 # Second names of tied weights.
 COPIES = {
@@ -40,45 +42,42 @@ SIZES = {
     "num_region_classes": ("region_classifier.net.3.weight", 0),
 }
 HEAD_SIZE = 64  # of every released BERT and UNITER
+DETECTOR = {"name": "bottom-up-attention"}  # the Caffe model behind all the original's features
 
 
-def read_tensors(path: Path) -> dict[str, Tensor]:
-    """The tensors of a `.pt`, `.bin` or `.safetensors` file under our names. Runs no code."""
-    try:
-        if path.suffix == ".safetensors":
-            tensors = load_file(path)
-        else:
-            tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise UniterError(
-            f"{path} is damaged, or holds Python objects that could run code when loaded. "
-            "Copy it again, or save only the model's state_dict."
-        ) from error
-    except Exception as error:  # torch.load raises a different type for each kind of damage
-        if isinstance(error, PermissionError):
-            raise
-        raise damaged(path, error) from error
-    for wrapper in ("model_state", "state_dict"):
-        if isinstance(tensors, dict) and wrapper in tensors:
-            tensors = tensors[wrapper]
-    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
-        raise UniterError(f"{path} is not a model checkpoint: it must map names to tensors.")
-    tensors = convert(tensors)
+def read_tensors(paths: list[Path]) -> dict[str, Tensor]:
+    """The tensors of `.pt`, `.bin` or `.safetensors` files under our names. Runs no code."""
+    tensors = convert({name: t for path in paths for name, t in _read_file(path).items()})
     for copy, name in COPIES.items():
         # With `name` missing, it is for the caller to say which weights are lacking.
         if copy in tensors and not (values := tensors.pop(copy)).equal(tensors.get(name, values)):
             raise UniterError(
-                f"{path} has different values for {copy} and {name}, which UNITER ties. "
+                f"{paths[0]} has different values for {copy} and {name}, which UNITER ties. "
                 "Use a checkpoint in which they are tied."
             )
     return tensors
 
 
-def damaged(source: Path | str, error: Exception) -> UniterError:
-    cause = str(error).split(". ")[0] or type(error).__name__
-    return UniterError(
-        f"The weights in {source} are cut off or damaged ({cause}). Copy them again."
-    )
+def _read_file(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        try:
+            if path.suffix == ".safetensors":
+                return load_file(path)
+            tensors = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise UniterError(
+                f"{path} is damaged, or holds Python objects that could run code when loaded. "
+                "Copy it again, or save only the model's state_dict."
+            ) from error
+        except Exception as error:  # torch.load raises a different type for each kind of damage
+            cause = str(error).split(". ")[0] or type(error).__name__
+            raise UniterError(f"{path} is cut off or damaged ({cause}). Copy it again.") from error
+    for wrapper in ("model_state", "state_dict"):
+        if isinstance(tensors, dict) and wrapper in tensors:
+            tensors = tensors[wrapper]
+    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+        raise UniterError(f"{path} is not a model checkpoint: it must map names to tensors.")
+    return tensors
 
 
 def convert(original: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -111,7 +110,7 @@ def config_fields(tensors: dict[str, Tensor], stated: dict[str, Any]) -> dict[st
     layers = [
         int(m[1]) for name in tensors if (m := re.match(r"uniter\.encoder\.layer\.(\d+)", name))
     ]
-    guessed = {"num_hidden_layers": max(layers, default=0) + 1}
+    guessed: dict[str, Any] = {"num_hidden_layers": max(layers, default=0) + 1}
     if "hidden_size" in shown:
         if stated.get("hidden_size", shown["hidden_size"]) != shown["hidden_size"]:
             raise UniterError(
@@ -119,4 +118,6 @@ def config_fields(tensors: dict[str, Tensor], stated: dict[str, Any]) -> dict[st
                 f"the weights have {shown['hidden_size']}. Put the right model.json there, or none."
             )
         guessed["num_attention_heads"] = max(shown["hidden_size"] // HEAD_SIZE, 1)
-    return guessed | stated | shown
+    if shown.get("feature_size") == UniterConfig.feature_size:
+        guessed["detector"] = DETECTOR
+    return guessed | UniterConfig.own_fields(stated) | shown

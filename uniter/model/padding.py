@@ -6,7 +6,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from uniter.batch import Layout, PackedBatch, map_tensors, packed_rows
+from uniter.batch import Layout, PackedBatch, packed_rows, to_device
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
 
@@ -64,7 +64,7 @@ class PaddedInputs:
             raise UniterError("The masks leave an example with no token and no region.")
         layout = Layout.of(text_lengths, region_counts)
         batch = PackedBatch(
-            map_tensors(lambda tensor: tensor.to(slots.device), layout),
+            to_device(layout, slots.device),
             _real(input_ids, is_text),
             _real(_given("token_type_ids", token_type_ids, input_ids, 0), is_text),
             _real(region_features, is_region),

@@ -78,15 +78,16 @@ class UniterModel(UniterPreTrainedModel):
 
     def encode(self, batch: PackedBatch, rows: Tensor | None = None) -> Tensor:
         """The final states [tokens, H] of a packed batch; only those of `rows`, if given."""
-        layout = batch.layout
-        text = self.embeddings(batch.input_ids, layout.position_ids, batch.token_type_ids)
-        regions = self.img_embeddings(
-            batch.region_features,
-            batch.region_boxes,
-            batch.masked_regions,
-            self.embeddings.token_type_embeddings(batch.region_type_ids),
-        )
-        return self.encoder(torch.cat([text, regions]).index_select(0, layout.source), layout, rows)
+        embeddings = torch.cat([self.embed_text(batch), self.embed_regions(batch)])
+        return self.encoder(embeddings.index_select(0, batch.layout.source), batch.layout, rows)
+
+    def embed_text(self, batch: PackedBatch) -> Tensor:
+        return self.embeddings(batch.input_ids, batch.layout.position_ids, batch.token_type_ids)
+
+    def embed_regions(self, batch: PackedBatch) -> Tensor:
+        types = self.embeddings.token_type_embeddings(batch.region_type_ids)
+        features, boxes = batch.region_features, batch.region_boxes
+        return self.img_embeddings(features, boxes, batch.masked_regions, types)
 
     def unpack(self, states: Tensor, inputs: PaddedInputs) -> UniterOutput:
         pooled = self.pooler(states[inputs.batch.layout.starts])

@@ -1,13 +1,21 @@
 """What the training loop needs from a task."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from uniter.batch import PackedBatch
+from uniter.data.prefetch import prefetch
+
+SWEEP_EXAMPLES = 1024
+
+Outputs = dict[str, np.ndarray]
 
 
 class Share(NamedTuple):
@@ -49,6 +57,8 @@ class Step:
         source: the data set that the examples come from.
         weights: of each loss.
         examples, tokens, targets: counted over all ranks, without padding.
+        then: if given, these packs are only to be scored, and this makes the step to train on from
+            their outputs, as in mining hard negatives.
     """
 
     source: str
@@ -57,20 +67,39 @@ class Step:
     examples: int
     tokens: int
     targets: int
+    then: Callable[[Outputs], "Step"] | None = None
 
 
 @dataclass(frozen=True)
-class Evaluation:
-    """One pass over held-out examples.
+class Runner:
+    """A model in evaluation mode. All ranks must make the same calls, as ZeRO-3 requires.
 
     Attributes:
-        step: this rank's share of each of the `steps` batches, by number.
-        metrics: from the outputs of the model's `pack_outputs`, joined over all packs and ranks.
+        call: runs the model's method of this name, without gradients.
+        gather: every rank's value, on every rank.
     """
 
-    steps: int
-    step: Callable[[int], Step]
-    metrics: Callable[[dict[str, np.ndarray]], dict[str, float]]
+    call: Callable[..., Any]
+    gather: Callable[[Any], list[Any]]
+    device: torch.device
+    rank: int
+
+    def outputs(self, packs: Iterable[Pack]) -> Outputs:
+        """The model's `pack_outputs`, joined over these packs and over all ranks."""
+        parts = defaultdict(list)
+        for pack in packs:
+            for name, values in self.call("pack_outputs", pack).items():
+                parts[name].append(values.cpu().numpy())
+        ranks = self.gather(dict(parts))
+        return {name: np.concatenate([p for rank in ranks for p in rank[name]]) for name in parts}
+
+    def sweep(self, step: Callable[[slice], Step], examples: int) -> Outputs:
+        """`outputs` for all examples, which `step` loads a slice at a time."""
+        starts = range(0, examples, SWEEP_EXAMPLES)
+        slices = [slice(start, min(start + SWEEP_EXAMPLES, examples)) for start in starts]
+        steps = prefetch(step, slices, self.device)
+        shown = tqdm(steps, "Scoring", len(slices), leave=False, delay=2, disable=self.rank > 0)
+        return self.outputs(pack for each in shown for pack in each.packs)
 
 
 class Task(Protocol):
@@ -83,4 +112,8 @@ class Task(Protocol):
     def step(self, number: int) -> Step:
         """A pure function of the seed and of `number`, which counts from 0."""
 
-    def evaluations(self) -> list[Evaluation]: ...
+    def validate(self, runner: Runner) -> dict[str, float]:
+        """Scores on held-out examples, each counted once on any number of ranks."""
+
+    def merit(self, scores: dict[str, float]) -> float | None:
+        """A run ends with the weights of highest merit; with None, the last ones."""

@@ -3,6 +3,7 @@
 import copy
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -13,6 +14,7 @@ from uniter.files import atomic, check_format_version, read_json, sha256, write_
 from uniter.train.engine import TrainingState
 
 FORMAT_VERSION = 1
+ORIGIN = "training.json"
 STATE, WEIGHTS, MOMENTS = "state.json", "model.safetensors", "optimizer.safetensors"
 
 
@@ -23,9 +25,10 @@ class Saver:
         self._config, self._tokenizer = copy.deepcopy(model.config), tokenizer
         self._config.architectures, self._config.dtype = [type(model).__name__], torch.float32
 
-    def model(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
+    def model(self, folder: Path, weights: dict[str, torch.Tensor], origin: dict[str, Any]) -> None:
         with atomic(folder) as scratch:
             self._write_model(scratch, weights)
+            write_json(scratch / ORIGIN, origin)
 
     def checkpoint(self, folder: Path, state: TrainingState) -> None:
         """A checkpoint is a model too: `from_pretrained` reads it."""

@@ -115,10 +115,11 @@ class RunLog:
 
 
 def score_table(scores: dict[str, float]) -> str:
-    """Lays out scores named "row/column"."""
+    """One line for each score, but "NAME/loss" and "NAME/accuracy" share theirs."""
     rows: dict[str, list[str]] = defaultdict(list)
     for name, value in scores.items():
         row, _, column = name.rpartition("/")
-        rows[row].append(f"{column} {value:7.4f}")
+        row, column = (row, f"{column} ") if f"{row}/loss" in scores else (name, "")
+        rows[row].append(f"{column}{value:7.4f}")
     width = max(map(len, rows))
     return "\n".join(f"  {row:{width}}  {'   '.join(cells)}" for row, cells in rows.items())

@@ -6,13 +6,14 @@ import numpy as np
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from uniter.batch import to_device
 from uniter.data.prefetch import prefetch
 from uniter.ops.attention import attention_path
 from uniter.tasks.task import Task
+from uniter.train.best import Best
 from uniter.train.checkpoints import Saver, drop_old_checkpoints, read_checkpoint
 from uniter.train.config import TrainConfig
 from uniter.train.engine import Engine, World, build_engine
-from uniter.train.evaluation import evaluate
 from uniter.train.log import RunLog
 from uniter.train.output import Output
 
@@ -30,10 +31,13 @@ def train(
     output, saver = Output(config), Saver(model, tokenizer)
     with output.claim(world):
         engine, done = _start(config, world, model, output)
+        best = Best(output.best, engine, saver)
         steps = prefetch(task.step, range(done, config.steps), world.device)
         with RunLog(world, output.folder, done, config.steps) as log:
             log.start_clock()
             for number, step in enumerate(steps, done + 1):
+                if step.then:
+                    step = to_device(step.then(engine.runner.outputs(step.packs)), world.device)
                 _seed_dropout(config.seed, number, world)
                 rate = learning_rate(config, number)
                 log.record(number, step, engine.step(step, rate))
@@ -44,19 +48,12 @@ def train(
                     continue
                 log.flush(rate)
                 if validate:
-                    log.scores(number, evaluate(world, engine.outputs, task.evaluations()))
+                    log.scores(number, scores := task.validate(engine.runner))
+                    best.consider(number, task.merit(scores))
                 if save:
-                    state = engine.state()
-                    if world.is_main:
-                        saver.checkpoint(output.checkpoints / str(number), state)
-                        drop_old_checkpoints(output.checkpoints, config.keep_checkpoints)
-                    del state
+                    _save(output, engine, saver, number)
                 log.start_clock()
-
-        weights = engine.weights()
-        if world.is_main:
-            saver.model(output.model, weights)
-        world.barrier()
+        best.publish(output.model, config.steps)
     logger.info("Saved the model in %s", output.model)
 
 
@@ -104,8 +101,15 @@ def _start(
     return engine, int(checkpoint.name) if checkpoint else 0
 
 
+def _save(output: Output, engine: Engine, saver: Saver, number: int) -> None:
+    state = engine.state()
+    if engine.world.is_main:
+        saver.checkpoint(output.checkpoints / str(number), state)
+        drop_old_checkpoints(output.checkpoints, output.config.keep_checkpoints)
+
+
 def _seed_dropout(seed: int, number: int, world: World) -> None:
-    """Seeded anew at each step, a resumed run needs no generator state to repeat an unbroken one."""
+    """Seeded anew at each step, so that a checkpoint needs no generator state."""
     value = int(np.random.SeedSequence([seed, number, world.rank]).generate_state(1, np.uint64)[0])
     if world.device.type == "cuda":
         torch.cuda.manual_seed(value)

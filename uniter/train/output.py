@@ -1,6 +1,7 @@
 """A run's output folder, which belongs to one recipe and one set of processes at a time."""
 
 import importlib.metadata
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,8 @@ from uniter.train.checkpoints import list_checkpoints
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World
 
+logger = logging.getLogger(__name__)
+
 LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed")
 
 
@@ -21,15 +24,22 @@ class Output:
     def __init__(self, config: TrainConfig) -> None:
         self.config, self.folder = config, config.output
         self.model, self.checkpoints = self.folder / "model", self.folder / "checkpoints"
+        self.best = self.folder / "best"
         self._record = self.folder / "run.json"
 
     @property
     def newest_checkpoint(self) -> Path | None:
         return next(reversed(list_checkpoints(self.checkpoints)), None)
 
-    def check_recipe(self) -> None:
+    def is_finished(self) -> bool:
+        self._check_recipe()
+        if finished := self.model.exists():
+            logger.warning("This run has finished already. Its model is in %s", self.model)
+        return finished
+
+    def _check_recipe(self) -> None:
         """Refuse to build on, or write over, what another recipe has saved."""
-        if not (self.model.exists() or self.newest_checkpoint):
+        if not (self.model.exists() or self.newest_checkpoint or list_checkpoints(self.best)):
             return
         if not self._record.is_file():
             raise UniterError(

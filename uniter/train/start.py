@@ -1,15 +1,16 @@
-"""The model and tokenizer that a run starts from, fitted to its features."""
+"""The weights and tokenizer that a run starts from, fitted to its features."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from torch import nn
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from uniter.data.store import FeatureStore
+from uniter.data.store.union import check_same_detector, describe
 from uniter.errors import UniterError
 from uniter.files import read_json
+from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.presets import find_config
@@ -29,11 +30,8 @@ DETECTOR_MODULES = (
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     """The one named, else the checkpoint's own, else the preset's: a `.pt` file has none."""
     own = settings.checkpoint if settings.checkpoint and not _is_file(settings.checkpoint) else None
-    return open_tokenizer(settings.tokenizer or own or _preset_bert(settings))
-
-
-def open_tokenizer(source: str) -> PreTrainedTokenizerBase:
-    remedy = "Set model.tokenizer to a BERT tokenizer's folder or hub id."
+    source = settings.tokenizer or own or _preset_bert(settings)
+    remedy = "Name a BERT tokenizer's folder or hub id in model.tokenizer (or --tokenizer)."
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError, KeyError) as error:
@@ -45,91 +43,75 @@ def open_tokenizer(source: str) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_model(
+def load_start(settings: ModelSettings) -> tuple[Checkpoint, PreTrainedTokenizerBase]:
+    """From scratch, the checkpoint holds no tensors."""
+    if settings.from_scratch:
+        tokenizer = load_tokenizer(settings)
+        config = UniterConfig.from_preset(settings.preset, vocab_size=len(tokenizer))
+        return Checkpoint(settings.preset, {}, config.to_dict()), tokenizer
+    return Checkpoint.read(settings.checkpoint or _preset_bert(settings)), load_tokenizer(settings)
+
+
+def build_model(
     model_class: type[Model],
-    settings: ModelSettings,
+    checkpoint: Checkpoint,
     tokenizer: PreTrainedTokenizerBase,
+    settings: ModelSettings,
     stores: Sequence[FeatureStore],
+    afresh: Iterable[str] = (),
 ) -> Model:
-    """In float32. New weights come from torch's global generator."""
-    fields = {
+    """In float32. New weights, such as those of `afresh`, come from torch's global generator."""
+    if len(tokenizer) > checkpoint.config.vocab_size:
+        raise UniterError(
+            f"The tokenizer {tokenizer.name_or_path} has {len(tokenizer)} words, but "
+            f"{checkpoint.source} has {checkpoint.config.vocab_size}. Name the one that it was "
+            "trained with in model.tokenizer (or --tokenizer)."
+        )
+    check_same_detector(stores)
+    store = max(stores, key=lambda each: each.manifest.num_classes)
+    if settings.new_projection:
+        afresh = (*afresh, *DETECTOR_MODULES)
+    elif checkpoint.has("uniter.img_embeddings"):
+        _check_features(checkpoint, store, settings.allow_other_detector)
+
+    fields: dict[str, Any] = {
         "hidden_dropout_prob": settings.dropout,
         "attention_probs_dropout_prob": settings.dropout,
+        "detector": store.manifest.detector,
+        "feature_size": store.manifest.feature_size,
+        "num_region_classes": store.manifest.num_classes or checkpoint.config.num_region_classes,
+        "dtype": "float32",
     }
-    features = feature_fields(stores)
+    config = checkpoint.with_fields(**fields).config
     if settings.from_scratch:
-        sizes = {"vocab_size": len(tokenizer)}
-        return model_class(UniterConfig.from_preset(settings.preset, **fields, **features, **sizes))
-
-    source = settings.checkpoint or _preset_bert(settings)
-    start, info = model_class.from_pretrained(
-        source, dtype="float32", output_loading_info=True, **fields
-    )
-    if len(tokenizer) > start.config.vocab_size:
-        raise UniterError(
-            f"The tokenizer {tokenizer.name_or_path} has {len(tokenizer)} words, but {source} has "
-            f"{start.config.vocab_size}. Set model.tokenizer to the one it was trained with."
-        )
-    # Modules that the checkpoint did not have can take any size.
-    afresh = [m for m in DETECTOR_MODULES if any(k.startswith(m) for k in info["missing_keys"])]
-    if settings.new_detector:
-        afresh = list(DETECTOR_MODULES)
-    elif DETECTOR_MODULES[0] not in afresh:
-        classes = "region_classifier" not in afresh and hasattr(start, "region_classifier")
-        check_features(start.config, stores[0], source, classes)
-    return _refitted(start, features, tuple(afresh))
+        model = model_class(config)
+    else:
+        model = model_class.from_checkpoint(checkpoint, config, afresh)
+    if settings.freeze_encoder:
+        model.uniter.requires_grad_(False)
+    return model
 
 
-def feature_fields(stores: Sequence[FeatureStore]) -> dict[str, Any]:
-    """The model's config fields that these stores decide. They must share a detector."""
-    first = stores[0].manifest
-    classes = max(store.manifest.num_classes for store in stores)
-    for store in stores:
-        other = store.manifest
-        if (other.detector, other.feature_size) != (first.detector, first.feature_size) or (
-            other.num_classes not in (0, classes)
-        ):
-            raise UniterError(
-                f"{stores[0].folder} holds {_describe(stores[0])}, but {store.folder} holds "
-                f"{_describe(store)}. Extract both with the same detector."
-            )
-    fields = {"detector": first.detector, "feature_size": first.feature_size}
-    return fields | ({"num_region_classes": classes} if classes else {})
+def room_for_wordpieces(config: UniterConfig, texts_per_sequence: int = 1) -> int:
+    return (config.max_position_embeddings - 1) // texts_per_sequence - 1
 
 
-def check_features(config: UniterConfig, store: FeatureStore, source: str, classes: bool) -> None:
+def _check_features(checkpoint: Checkpoint, store: FeatureStore, allow_other: bool) -> None:
     """Features of another detector can halve a model's accuracy without any other sign."""
-    manifest = store.manifest
-    if (
-        config.feature_size != manifest.feature_size
-        or config.detector not in (None, manifest.detector)
-        or (classes and manifest.num_classes not in (0, config.num_region_classes))
-    ):
-        raise UniterError(
-            f"{source} was trained on features {config.feature_size} wide with "
-            f"{config.num_region_classes} classes, from the detector {config.detector}, but "
-            f"{store.folder} holds {_describe(store)}. Extract with the model's detector; or train "
-            "with model.new_detector=true, which starts the region projection and heads afresh."
-        )
-
-
-def _describe(store: FeatureStore) -> str:
-    manifest = store.manifest
-    return (
-        f"features {manifest.feature_size} wide with {manifest.num_classes} classes, "
-        f"from the detector {manifest.detector}"
+    config, manifest = checkpoint.config, store.manifest
+    fits = config.feature_size == manifest.feature_size and (
+        not checkpoint.has("region_classifier")
+        or manifest.num_classes in (0, config.num_region_classes)
     )
-
-
-def _refitted(start: Model, fields: dict[str, Any], afresh: tuple[str, ...]) -> Model:
-    """`start` with these config fields, and new weights in the modules `afresh`."""
-    start.config.update(fields)
-    if not afresh:
-        return start
-    model: nn.Module = type(start)(start.config)
-    kept = {name: p for name, p in start.named_parameters() if not name.startswith(afresh)}
-    model.load_state_dict(kept, strict=False)
-    return model  # type: ignore[return-value]
+    if fits and (allow_other or config.detector in (None, manifest.detector)):
+        return
+    keep = "model.allow_other_detector=true (or --allow-other-detector) keeps all weights. "
+    raise UniterError(
+        f"{checkpoint.source} was trained on features {config.feature_size} wide with "
+        f"{config.num_region_classes} classes, from the detector {config.detector}, but "
+        f"{describe(store)}. Use the model's detector. Otherwise: {keep if fits else ''}"
+        "model.new_projection=true trains the region projection and region heads afresh."
+    )
 
 
 def _preset_bert(settings: ModelSettings) -> str:
@@ -143,4 +125,4 @@ def _preset_bert(settings: ModelSettings) -> str:
 
 
 def _is_file(source: str) -> bool:
-    return Path(source).is_file() or source.endswith(".pt")
+    return Path(source).is_file()

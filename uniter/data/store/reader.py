@@ -61,6 +61,17 @@ class FeatureStore:
         return views
 
     @cached_property
+    def sizes(self) -> np.ndarray:
+        """[images, 2]: width and height in pixels, 0 where unknown."""
+        return np.stack([self._index[side].to_numpy() for side in ("width", "height")], axis=1)
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Changes whenever a feature or a box does."""
+        sums = [self._index[f"{name}_checksum"].to_numpy() for name in ("features", "boxes")]
+        return checksum(np.stack(sums)).to_bytes(8)
+
+    @cached_property
     def _offsets(self) -> dict[str, np.ndarray]:
         return {name: self._index[f"{name}_at"].to_numpy() for name in self.manifest.shapes(0)}
 

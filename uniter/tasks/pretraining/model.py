@@ -51,7 +51,7 @@ class PreTrainingOutput(ModelOutput):
 class UniterForPreTraining(UniterPreTrainedModel):
     """Heads have the names that they have in the original's checkpoints."""
 
-    _tied_weights_keys = {  # noqa: RUF012
+    _tied_weights_keys = {
         "cls.predictions.decoder.weight": "uniter.embeddings.word_embeddings.weight",
         "feat_regress.projection": "uniter.img_embeddings.img_linear.weight",
     }

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from uniter.tasks.task import Pack, Step
+from uniter.tasks.task import Runner, Step
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine.world import World
 
@@ -57,20 +57,21 @@ class Engine(ABC):
         weights = {name: p.data for name, p in model.named_parameters()}
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._frozen = {name: weights[name] for name in weights if name not in trained}
-        # Biases and LayerNorm weights are not decayed.
-        groups = [
-            Group({n: p for n, p in trained.items() if p.ndim > 1}, settings.weight_decay),
-            Group({n: p for n, p in trained.items() if p.ndim <= 1}, 0.0),
-        ]
+        groups: dict[tuple[float, float], dict[str, nn.Parameter]] = {}
+        for name, parameter in trained.items():
+            decay = settings.weight_decay if parameter.ndim > 1 else 0.0  # not biases or LayerNorm
+            rate = 1.0 if name.startswith("uniter.") else settings.head_multiplier
+            groups.setdefault((decay, rate), {})[name] = parameter
+        self._rates = [rate for _, rate in groups]
         model.to(world.device, world.dtype)
-        self._start([group for group in groups if group.parameters], weights)
+        self._start([Group(members, decay) for (decay, _), members in groups.items()], weights)
 
     def step(self, step: Step, learning_rate: float) -> Report:
         """One optimiser step. Non-finite gradients leave the weights as they were."""
         if not self.model.training:
             self.model.train()
-        for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = learning_rate * rate
         means: Tensors = {}
         for number, pack in enumerate(step.packs):
             losses = {k: v / step.targets for k, v in self._call("pack_losses", pack).items()}
@@ -79,10 +80,9 @@ class Engine(ABC):
             means = {name: means.get(name, 0) + value.detach() for name, value in losses.items()}
         return Report(means, self._update())
 
-    @torch.no_grad()
-    def outputs(self, pack: Pack) -> Tensors:
-        self.model.eval()
-        return self._call("pack_outputs", pack)
+    @property
+    def runner(self) -> Runner:
+        return self.world.runner(self.model, self._call)
 
     def weights(self) -> Tensors:
         """The master weights, on the CPU. All ranks must call this together."""
@@ -125,8 +125,8 @@ class Engine(ABC):
             moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
             self.optimizer.state[master] = {"step": master.new_zeros(())} | moments
 
-    def _call(self, method: str, pack: Pack) -> Tensors:
-        return getattr(self.model, method)(pack)
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.model, method)(*arguments)
 
     @property
     @abstractmethod

@@ -3,18 +3,21 @@
 import atexit
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from accelerate.tracking import TensorBoardTracker
 from accelerate.utils import gather_object
-from torch import Tensor
+from torch import Tensor, nn
 
 from uniter.errors import UniterError
 from uniter.files import read_json
 from uniter.ops.precision import DTYPES, Precision, native_precision
 from uniter.presets import find_config
+from uniter.tasks.task import Runner
 
 # Set from the run's own config, so that there is one place to look.
 OUR_KEYS = (
@@ -66,9 +69,20 @@ class World:
     def barrier(self) -> None:
         self.accelerator.wait_for_everyone()
 
+    def runner(self, model: nn.Module, call: Callable[..., Any] | None = None) -> Runner:
+        """For a model on the device. `call` is an engine's own way of running its methods."""
+
+        def run(method: str, *arguments: Any) -> Any:
+            if model.training:
+                model.eval()
+            # These packs vary in size, and each new size would be compiled anew.
+            with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+                return call(method, *arguments) if call else getattr(model, method)(*arguments)
+
+        return Runner(run, self.gather, self.device, self.rank)
+
     def tensorboard(self, folder: Path, first_step: int) -> Any:
         """A tracker that writes on the main rank, and hides older events from `first_step` on."""
-        from accelerate.tracking import TensorBoardTracker
 
         tracker = TensorBoardTracker(folder.name, folder.parent, purge_step=first_step)
         tracker.start()

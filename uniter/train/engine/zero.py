@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from deepspeed import utils as zero
 from torch import Tensor, nn
 
-from uniter.tasks.task import Pack
 from uniter.train.engine import flat
 from uniter.train.engine.base import Engine, Group, Tensors
 
@@ -99,8 +98,8 @@ class Zero3Engine(ZeroEngine):
         self._allocate_moments(self._engine.optimizer.fp32_partitioned_groups_flat)
         self._write(None, weights)
 
-    def _call(self, method: str, pack: Pack) -> Tensors:
-        return self._engine(method, pack)
+    def _call(self, method: str, *arguments: Any) -> Any:
+        return self._engine(method, *arguments)
 
     def _backward(self, loss: Tensor, first: bool, last: bool) -> None:
         self._deepspeed_backward(loss * self.world.size, last)
@@ -150,5 +149,5 @@ class _Caller(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, method: str, pack: Pack) -> Tensors:
-        return getattr(self.model, method)(pack)
+    def forward(self, method: str, *arguments: Any) -> Any:
+        return getattr(self.model, method)(*arguments)

@@ -1,0 +1,9 @@
+"""`uniter finetune`, for launchers that want a script: `deepspeed finetune/run.py CONFIG ...`."""
+
+import sys
+
+from uniter.cli.main import main
+
+if __name__ == "__main__":
+    arguments = [each for each in sys.argv[1:] if not each.startswith("--local_rank")]
+    raise SystemExit(main(["finetune", *arguments]))

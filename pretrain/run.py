@@ -1,0 +1,9 @@
+"""`uniter pretrain`, for launchers that want a script: `deepspeed pretrain/run.py CONFIG ...`."""
+
+import sys
+
+from uniter.cli.main import main
+
+if __name__ == "__main__":
+    arguments = [each for each in sys.argv[1:] if not each.startswith("--local_rank")]
+    raise SystemExit(main(["pretrain", *arguments]))

@@ -1,0 +1,21 @@
+"""Draw a small data set, pretrain on it and score the model, in a few minutes."""
+
+import argparse
+from pathlib import Path
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder",
+        metavar="DIR",
+        type=Path,
+        nargs="?",
+        default="runs/demo",
+        help="default: runs/demo",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from uniter.demo.run import run_demo
+
+    run_demo(arguments.folder)

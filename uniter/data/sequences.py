@@ -1,0 +1,104 @@
+"""The sequences of a step, and reading their features into a packed batch."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniter.batch import Capacity, Layout, PackedBatch, padded, ranges
+from uniter.data.corpus import Text
+from uniter.data.store.format import DTYPES
+from uniter.data.store.union import StoreUnion
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """Sequences whose features are still on disk.
+
+    Attributes:
+        input_ids, token_type_ids: [text], end to end.
+        text_lengths: [sequences].
+        images, image_types: [sequences, images of each]. Images are rows of the store.
+        masked_regions: [regions], end to end.
+    """
+
+    store: StoreUnion
+    input_ids: np.ndarray
+    token_type_ids: np.ndarray
+    text_lengths: np.ndarray
+    images: np.ndarray
+    image_types: np.ndarray
+    masked_regions: np.ndarray
+
+    @classmethod
+    def of(
+        cls, store: StoreUnion, text: Text, images: np.ndarray, image_types: np.ndarray | int = 1
+    ) -> Self:
+        types = np.broadcast_to(image_types, images.shape)
+        unmasked = np.zeros(store.counts[images].sum(), bool)
+        return cls(
+            store, text.input_ids, text.token_type_ids, text.lengths, images, types, unmasked
+        )
+
+    @cached_property
+    def region_counts(self) -> np.ndarray:
+        return self.store.counts[self.images].sum(1)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return self.text_lengths + self.region_counts
+
+    def part(self, which: slice) -> Self:
+        text = span(self.text_lengths, which)
+        return type(self)(
+            self.store,
+            self.input_ids[text],
+            self.token_type_ids[text],
+            self.text_lengths[which],
+            self.images[which],
+            self.image_types[which],
+            self.masked_regions[span(self.region_counts, which)],
+        )
+
+    def read(self, capacity: Capacity) -> PackedBatch:
+        text, regions = capacity.text, capacity.regions
+        region_types = self.image_types.ravel().repeat(self.store.counts[self.images.ravel()])
+        return PackedBatch(
+            Layout.of(self.text_lengths, self.region_counts, capacity),
+            input_ids=padded(self.input_ids, text),
+            token_type_ids=padded(self.token_type_ids, text),
+            region_features=self._join("features", self._views("features"), regions),
+            region_boxes=self._join("boxes", self._views("boxes"), regions),
+            region_type_ids=padded(region_types, regions),
+            masked_regions=padded(self.masked_regions, regions),
+        )
+
+    def read_masked(self, name: str, rows: int) -> Tensor:
+        """[rows, ...]: the store's array `name` for the masked regions alone, then zeros."""
+        counts, views = self.store.counts[self.images.ravel()], self._views(name)
+        owners = np.arange(len(counts)).repeat(counts)[self.masked_regions].tolist()
+        places = ranges(np.zeros_like(counts), counts)[self.masked_regions].tolist()
+        parts = [views[owner][i : i + 1] for owner, i in zip(owners, places, strict=True)]
+        return self._join(name, parts, rows)
+
+    def _views(self, name: str) -> list[np.ndarray]:
+        return self.store.views(name, self.images.ravel())
+
+    def _join(self, name: str, parts: list[np.ndarray], rows: int) -> Tensor:
+        shape, dtype = self.store.manifest.shapes(rows)[name], np.dtype(DTYPES[name]).name
+        # Page-locked from the start, so that the way to a GPU takes no second copy.
+        pinned = torch.cuda.is_initialized()
+        joined = torch.empty(shape, dtype=getattr(torch, dtype), pin_memory=pinned)
+        array, filled = joined.numpy(), sum(map(len, parts))
+        if parts:
+            np.concatenate(parts, out=array[:filled])
+        array[filled:] = 0
+        return joined
+
+
+def span(counts: np.ndarray, which: slice) -> slice:
+    """The items of the sequences `which`, when sequence i has `counts[i]` of them."""
+    return slice(counts[: which.start].sum(), counts[: which.stop].sum())

@@ -1,0 +1,32 @@
+"""Writing predictions, whole or not at all."""
+
+import csv
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from uniter.files import atomic
+
+
+def write_json_lines(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
+    with atomic(path) as scratch, scratch.open("w") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+    return path
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> Path:
+    with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows(map(_as_text, row) for row in rows)
+    return path
+
+
+def number_or_text(identifier: str) -> int | str:
+    """Official formats want numeric ids as numbers. "007" is not one."""
+    is_number = identifier.isdecimal() and str(int(identifier)) == identifier
+    return int(identifier) if is_number else identifier
+
+
+def _as_text(cell: Any) -> Any:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell

@@ -1,0 +1,51 @@
+"""A downstream task as the training loop sees it."""
+
+import numpy as np
+
+from uniter.data.plan import PairStream
+from uniter.errors import UniterError
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.packer import Packer
+from uniter.tasks.task import Runner, Step
+
+
+class Finetuning:
+    def __init__(
+        self,
+        train: DownstreamTask,
+        validation: DownstreamTask | None,
+        examples_per_step: int,
+        seed: int,
+    ) -> None:
+        self._train, self._validation = train, validation and validation.for_validation()
+        self._size, self._seed = examples_per_step, seed
+        self._stream = PairStream(train.corpus, mismatch=0, seed=[seed])
+        self._name = train.settings.name
+        self._metric = train.settings.metric or next(iter(train.metrics))
+        if self._metric not in train.metrics:
+            raise UniterError(f"task.metric must be one of {', '.join(train.metrics)}.")
+        if validation:
+            corpus = validation.corpus
+            if not validation.labelled(corpus.data, corpus.rows).any():
+                raise UniterError(
+                    f"The validation split of {corpus.data.path} has no labels. "
+                    "Name another data.validation_split, or null."
+                )
+        weights = {self._name: train.loss_weight(examples_per_step)}
+        self._packer = Packer("train", weights, train.share)
+        self._packer.fix_shapes(lambda number: train.draft(*self._draw(number)), train.longest())
+
+    def step(self, number: int) -> Step:
+        return self._train.step(*self._draw(number), self._packer)
+
+    def validate(self, runner: Runner) -> dict[str, float]:
+        scores = self._validation.evaluate(runner).scores if self._validation else {}
+        return {f"{self._name}/{name}": value for name, value in scores.items()}
+
+    def merit(self, scores: dict[str, float]) -> float | None:
+        sign = self._train.metrics[self._metric]
+        return sign * scores[f"{self._name}/{self._metric}"] if scores else None
+
+    def _draw(self, number: int) -> tuple[np.ndarray, np.random.Generator]:
+        rng = np.random.default_rng([self._seed, 4, number])
+        return self._stream.step(number, self._size).examples, rng

@@ -1,0 +1,148 @@
+"""The base of every downstream task: examples to sequences, and outputs to scores and files."""
+
+import logging
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
+
+import numpy as np
+from transformers import PreTrainedTokenizerBase
+
+from uniter.data.corpus import Corpus, ExampleData, Needs
+from uniter.data.sequences import Sequences
+from uniter.errors import UniterError
+from uniter.model.config import UniterConfig
+from uniter.settings import Section
+from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.packer import Draft, Packer
+from uniter.tasks.task import Runner, Share, Step
+
+logger = logging.getLogger(__name__)
+
+# Given a folder, writes the predictions there and returns the file.
+Submission = Callable[[Path], Path]
+
+
+class TaskSettings(Section):
+    """`metric` picks the best checkpoint. The default is the task's own."""
+
+    name: str
+    metric: str | None = None
+
+
+class Result(NamedTuple):
+    """`scores` is empty for a split without labels."""
+
+    scores: dict[str, float]
+    write: Submission
+
+
+class DownstreamTask:
+    """A task on one corpus. A subclass defines `labels`, `scores` and `write`.
+
+    Attributes:
+        label_column: null where an example has no label. None if examples need none.
+        metrics: those that may pick the best checkpoint, the default first, with 1 where higher is
+            better and -1 where lower is.
+        structure: the settings that decide the head's shape.
+    """
+
+    Settings: ClassVar[type[TaskSettings]] = TaskSettings
+    model_class: ClassVar[type[UniterForTask]]
+    needs: ClassVar[Needs] = Needs()
+    label_column: ClassVar[str | None]
+    metrics: ClassVar[dict[str, int]] = {"accuracy": 1}
+    structure: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, settings: Any, config: UniterConfig, corpus: Corpus, share: Share) -> None:
+        self.settings, self.config, self.corpus, self.share = settings, config, corpus, share
+
+    @classmethod
+    def extend_tokenizer(cls, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Add the task's own tokens, if it has any."""
+
+    @classmethod
+    def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
+        """The config fields, such as label names, of a head that is to learn these rows."""
+        return {}
+
+    @classmethod
+    def labelled(cls, data: ExampleData, rows: np.ndarray) -> np.ndarray:
+        """[rows], true where there is a label."""
+        if cls.label_column is None:
+            return np.ones(len(rows), bool)
+        return np.asarray(data.column(cls.label_column, rows).is_valid())
+
+    @classmethod
+    def training_rows(cls, data: ExampleData, splits: list[str]) -> np.ndarray:
+        rows = data.rows(splits)
+        labelled = cls.labelled(data, rows)
+        if not labelled.any():
+            raise UniterError(
+                f"No example in {' or '.join(splits)} of {data.path} has {cls.label_column}. "
+                "Import the examples with their labels, in one of the task's formats."
+            )
+        if not labelled.all():
+            logger.warning("%d training examples have no label and are left out", (~labelled).sum())
+        return rows[labelled]
+
+    def sequences(self, examples: np.ndarray) -> Sequences:
+        """As many for each example as for the others."""
+        corpus = self.corpus
+        return Sequences.of(corpus.store, corpus.text(examples), corpus.images[examples])
+
+    def labels(self, examples: np.ndarray) -> np.ndarray:
+        """[examples, ...], as the model's `losses` takes them."""
+        raise NotImplementedError
+
+    def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
+        """For labelled examples, and their rows of the model's `summarise`."""
+        raise NotImplementedError
+
+    def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
+        """For all examples, in the table's order. Returns the file."""
+        raise NotImplementedError
+
+    def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
+        """A training step."""
+        return Draft.per_example(self.sequences(examples), self.labels(examples))
+
+    def step(self, examples: np.ndarray, rng: np.random.Generator, packer: Packer) -> Step:
+        return packer.load(self.draft(examples, rng))
+
+    def loss_weight(self, examples_per_step: int) -> float:
+        """What the mean loss is multiplied by."""
+        return 1.0
+
+    def longest(self) -> tuple[int, int]:
+        """The most text tokens, and the most regions, of a training sequence."""
+        return int(self.corpus.text_lengths.max()), int(self.corpus.region_counts.max())
+
+    def for_validation(self) -> Self:
+        """The task to score during training, if the whole would take too long."""
+        return self
+
+    def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
+        """`scratch` is a folder where a long evaluation may keep its progress."""
+        packer = Packer(self.settings.name, {self.settings.name: 1.0}, self.share)
+
+        def step(which: slice) -> Step:
+            examples = np.arange(which.start, which.stop)
+            return packer.load(Draft.per_example(self.sequences(examples), examples))
+
+        found = runner.sweep(step, len(self.corpus))
+        order = self.corpus.rows[found["example"]].argsort()
+        examples, outputs = found["example"][order], found["output"][order]
+        known = self.labelled(self.corpus.data, self.corpus.rows[examples])
+        if known.any() and not known.all():
+            logger.warning("%d examples have no label: predicted, but not scored", (~known).sum())
+        scores = self.scores(examples[known], outputs[known]) if known.any() else {}
+        return Result(scores, lambda folder: self.write(examples, outputs, folder))
+
+    def values(self, column: str, examples: np.ndarray) -> list[Any]:
+        return self.corpus.data.column(column, self.corpus.rows[examples]).to_pylist()
+
+    @cached_property
+    def label_names(self) -> list[str]:
+        return [self.config.id2label[i] for i in range(self.config.num_labels)]

@@ -1,0 +1,161 @@
+"""NLVR2: is the sentence true of a pair of images?"""
+
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniter.batch import PackedBatch
+from uniter.data.corpus import ExampleData, Needs
+from uniter.data.sequences import Sequences
+from uniter.errors import UniterError
+from uniter.model.checkpoint import Checkpoint
+from uniter.model.config import UniterConfig
+from uniter.model.layers import Dropout
+from uniter.tasks.classification import Classification
+from uniter.tasks.finetuning.labels import label_fields
+from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
+from uniter.tasks.finetuning.predictions import write_csv
+from uniter.tasks.finetuning.task import TaskSettings
+
+LABELS = ("False", "True")
+IMAGE_TYPES = np.array([1, 2])  # left, right
+
+
+class Nlvr2Settings(TaskSettings):
+    variant: Literal["triplet", "pair", "pair-attn"] = "pair-attn"
+
+
+class CrossAttention(nn.Module):
+    """One side of the pair queries the other."""
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.heads, self.dropout = config.num_attention_heads, config.attention_probs_dropout_prob
+        self.in_proj = nn.Linear(config.hidden_size, 3 * config.hidden_size)
+        self.out_proj = nn.Linear(config.hidden_size, config.hidden_size)
+
+    def forward(self, own: Tensor, other: Tensor, other_is_real: Tensor) -> Tensor:
+        """[B, L, H] twice, and [B, L] -> [B, L, H]."""
+        both = self.in_proj(torch.stack([own, other])).unflatten(-1, (3, self.heads, -1))
+        (query, _, _), (_, key, value) = both.permute(0, 3, 1, 4, 2, 5)
+        context = F.scaled_dot_product_attention(
+            query, key, value, other_is_real[:, None, None], self.dropout * self.training
+        )
+        return self.out_proj(context.transpose(1, 2).flatten(2))
+
+
+class AttentionPool(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.fc = nn.Sequential(nn.Linear(config.hidden_size, 1), nn.ReLU())
+        self.dropout = Dropout(config.attention_probs_dropout_prob)
+
+    def forward(self, states: Tensor, is_real: Tensor) -> Tensor:
+        """[B, L, H], [B, L] -> [B, H]."""
+        weights = self.fc(states).masked_fill(~is_real[..., None], -torch.inf).softmax(1)
+        return (self.dropout(weights) * states).sum(1)
+
+
+class UniterForNlvr2(UniterForTask):
+    """Logits are [examples, 2] and labels [examples], with 1 for true.
+
+    Left regions have type 1 and right ones type 2, so calls must give `region_type_ids`. Under
+    `config.task["variant"]` "triplet", an example is one row with both images' regions. Under
+    "pair" and "pair-attn" it is two rows, left then right.
+    """
+
+    head_modules = ("nlvr2_output", "attn1", "attn2", "fc", "attn_pool")
+
+    @classmethod
+    def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
+        checkpoint = super().adapt(checkpoint).with_fields(**label_fields(LABELS))
+        return checkpoint.with_token_types(3, like=1)
+
+    @classmethod
+    def original_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        weight = checkpoint.tensors.get("nlvr2_output.weight", torch.empty(0))
+        plain = "triplet" if weight.shape[-1] == checkpoint.config.hidden_size else "pair"
+        return {"task": {"variant": "pair-attn" if checkpoint.has("attn1") else plain}}
+
+    def build_head(self, config: UniterConfig) -> None:
+        width = config.hidden_size
+        self.variant = self.settings.get("variant", Nlvr2Settings.model_fields["variant"].default)
+        self.nlvr2_output = nn.Linear(width if self.variant == "triplet" else 2 * width, 2)
+        if self.variant == "pair-attn":
+            self.attn1, self.attn2 = CrossAttention(config), CrossAttention(config)
+            dropout = Dropout(config.hidden_dropout_prob)
+            self.fc = nn.Sequential(nn.Linear(2 * width, width), nn.ReLU(), dropout)
+            self.attn_pool = AttentionPool(config)
+
+    def forward(self, *args: Any, **kwargs: Any) -> TaskOutput:
+        if kwargs.get("region_type_ids") is None:
+            raise UniterError("Give region_type_ids: 1 for the left image, and 2 for the right.")
+        if self.variant != "triplet" and len(kwargs["region_type_ids"]) % 2:
+            raise UniterError("Give two rows for each example: its left image, then its right.")
+        return super().forward(*args, **kwargs)
+
+    def head(self, pooled: Tensor) -> Tensor:
+        return self.nlvr2_output(pooled.reshape(-1, self.nlvr2_output.in_features))
+
+    def logits(self, batch: PackedBatch) -> Tensor:
+        if self.variant != "pair-attn":
+            return super().logits(batch)
+        states, is_real = batch.layout.sequences(self.uniter.encode(batch))
+        is_real[:, 0] = True  # a softmax over one of the pack's empty slots would be NaN
+        left, right = states[0::2], states[1::2]
+        attended = self.attn1(left, right, is_real[1::2]), self.attn2(right, left, is_real[0::2])
+        merged = self.fc(torch.cat([torch.stack(attended, 1).flatten(0, 1), states], dim=2))
+        return self.head(self.attn_pool(merged, is_real))
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, reduction="none")
+
+
+class Nlvr2(Classification):
+    Settings = Nlvr2Settings
+    model_class = UniterForNlvr2
+    needs = Needs(images=2)
+    metrics = {"accuracy": 1, "consistency": 1}
+    structure = ("variant",)
+
+    @classmethod
+    def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
+        return label_fields(LABELS)
+
+    def sequences(self, examples: np.ndarray) -> Sequences:
+        corpus, images = self.corpus, self.corpus.images[examples]
+        if self.settings.variant == "triplet":
+            return Sequences.of(corpus.store, corpus.text(examples), images, IMAGE_TYPES)
+        types = np.tile(IMAGE_TYPES, len(examples))[:, None]
+        text = corpus.text(examples.repeat(2))
+        return Sequences.of(corpus.store, text, images.reshape(-1, 1), types)
+
+    def longest(self) -> tuple[int, int]:
+        text, both = super().longest()
+        one = int(self.corpus.store.counts[self.corpus.images].max())
+        return text, both if self.settings.variant == "triplet" else one
+
+    def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
+        """Consistency is the share of sentences that are right for all their pairs of images."""
+        columns = (self.values(name, examples) for name in ("id", "text", "label"))
+        groups = defaultdict(list)
+        for identifier, text, label, predicted in zip(
+            *columns, self.predicted(outputs), strict=True
+        ):
+            fields = identifier.split("-")  # officially: split, set, pair, sentence
+            sentence = (*fields[:2], fields[3]) if len(fields) == 4 else text
+            groups[sentence].append(label == predicted)
+        return {
+            "accuracy": fmean(right for group in groups.values() for right in group),
+            "consistency": fmean(map(all, groups.values())),
+        }
+
+    def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
+        rows = zip(self.values("id", examples), self.predicted(outputs), strict=True)
+        return write_csv(folder / "submission.csv", rows)

@@ -1,0 +1,153 @@
+"""Referring expressions: which region does the phrase mean?"""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from uniter.batch import PackedBatch
+from uniter.files import write_json
+from uniter.metrics.boxes import iou
+from uniter.model.checkpoint import Checkpoint
+from uniter.model.config import UniterConfig
+from uniter.model.layers import mlp
+from uniter.model.padding import PaddedInputs
+from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
+from uniter.tasks.finetuning.predictions import number_or_text
+from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
+from uniter.tasks.packer import Draft
+
+logger = logging.getLogger(__name__)
+
+PADDING_SCORE = -1e4
+MIN_IOU = 0.5
+MARGIN = 0.2
+HARDEST_SHARE = 0.3
+HARDEST = -1
+
+
+class ReferringSettings(TaskSettings):
+    mlp: Annotated[int, Field(ge=1, le=2)] = 1
+    loss: Literal["cross-entropy", "hinge"] = "cross-entropy"
+
+
+class UniterForReferringExpressions(UniterForTask):
+    """Logits are [B, N], with -10000 at padding.
+
+    Labels [B] give the right region, for cross-entropy. Labels [B, 2] give the right region and a
+    wrong one, or -1 for the highest-scoring wrong one, for the hinge loss.
+    """
+
+    head_modules = ("re_output",)
+
+    @classmethod
+    def original_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        return {"task": {"mlp": 2 if checkpoint.has("re_output.0") else 1}}
+
+    def build_head(self, config: UniterConfig) -> None:
+        width = config.hidden_size
+        self.re_output = (
+            mlp(config, width, 1) if self.settings.get("mlp") == 2 else nn.Linear(width, 1)
+        )
+
+    def logits(self, batch: PackedBatch) -> Tensor:
+        scores, is_real = batch.layout.regions(self.re_output(self.uniter.encode(batch)))
+        return scores[..., 0].float().masked_fill(~is_real, PADDING_SCORE)
+
+    def forward(self, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> TaskOutput:
+        inputs = PaddedInputs.pack(self.config, *args, **kwargs)
+        scores = inputs.regions.unpack(self.re_output(self.uniter.encode(inputs.batch)))
+        logits = scores[..., 0].float().masked_fill(~inputs.regions.mask, PADDING_SCORE)
+        return self.output(logits, labels)
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if labels.ndim == 1:
+            return F.cross_entropy(logits, labels, reduction="none")
+        right, wrong = labels[:, :1], labels[:, 1:]
+        rivals = logits.scatter(1, right, PADDING_SCORE)
+        wrong = torch.where(wrong == HARDEST, rivals.argmax(1, keepdim=True), wrong)
+        gap = rivals.gather(1, wrong).sigmoid() - logits.gather(1, right).sigmoid()
+        return (MARGIN + gap[:, 0]).relu()
+
+    def summarise(self, logits: Tensor) -> Tensor:
+        return logits.argmax(1)
+
+
+class Referring(DownstreamTask):
+    """The candidates are the store's regions: true boxes or detected ones, as it was extracted."""
+
+    Settings = ReferringSettings
+    model_class = UniterForReferringExpressions
+    label_column = "box"
+    structure = ("mlp",)
+
+    def loss_weight(self, examples_per_step: int) -> float:
+        """The original sums this loss over the batch."""
+        return examples_per_step
+
+    def labels(self, examples: np.ndarray) -> np.ndarray:
+        return self._right_regions[examples]
+
+    def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
+        labels = self.labels(examples)
+        if self.settings.loss == "hinge":
+            counts = self.corpus.region_counts[examples]
+            wrong = (labels + rng.integers(1, counts.clip(min=2))) % counts
+            wrong[rng.random(len(wrong)) < HARDEST_SHARE] = HARDEST
+            labels = np.stack([labels, wrong], axis=1)
+        return Draft.per_example(self.sequences(examples), labels)
+
+    def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
+        """`ceiling` is the accuracy of always choosing the best of the store's boxes."""
+        for store in self.corpus.store.stores:
+            logger.info("The boxes are those of %s: %s", store.folder, store.manifest.settings)
+        overlaps = self._overlaps(examples)
+        chosen = [overlap[region] for overlap, [region] in zip(overlaps, outputs, strict=True)]
+        return {
+            "accuracy": float(np.mean(np.array(chosen) > MIN_IOU)),
+            "ceiling": float(np.mean([overlap.max() > MIN_IOU for overlap in overlaps])),
+        }
+
+    def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
+        columns = self.values("id", examples), self._boxes(examples), self.values("box", examples)
+        predictions = [
+            {"sent_id": number_or_text(name), "pred_box": boxes[region].tolist(), "tgt_box": true}
+            for name, boxes, true, [region] in zip(*columns, outputs, strict=True)
+        ]
+        write_json(folder / "predictions.json", predictions)
+        return folder / "predictions.json"
+
+    @cached_property
+    def _right_regions(self) -> np.ndarray:
+        overlaps = self._overlaps(np.arange(len(self.corpus)))
+        self.corpus.data.refuse(
+            self.corpus.rows[[overlap.max() <= MIN_IOU for overlap in overlaps]],
+            f"have no region in {self.corpus.store} that overlaps their box by more than half",
+            "Train on features of the true boxes, from `uniter extract --boxes`.",
+        )
+        return np.array([overlap.argmax() for overlap in overlaps])
+
+    def _overlaps(self, examples: np.ndarray) -> list[np.ndarray]:
+        pairs = zip(self._boxes(examples), self.values("box", examples), strict=True)
+        return [iou(boxes, np.array(true)) for boxes, true in pairs]
+
+    def _boxes(self, examples: np.ndarray) -> list[np.ndarray]:
+        """Each example's regions [n, 4], as x, y, width and height in pixels."""
+        corpus, images = self.corpus, self.corpus.images[examples, 0]
+        stated = np.array([self.values(side, examples) for side in ("width", "height")], float).T
+        sizes = np.where(np.isnan(stated), corpus.store.stores[0].sizes[images], stated)
+        corpus.data.refuse(
+            corpus.rows[examples[~sizes.all(1)]],
+            f"have an image whose size neither they nor {corpus.store} give",
+            "Import them with width and height columns.",
+        )
+        return [
+            np.hstack([boxes[:, :2] * size, (boxes[:, 2:] - boxes[:, :2]) * size])
+            for boxes, size in zip(corpus.store.views("boxes", images), sizes, strict=True)
+        ]

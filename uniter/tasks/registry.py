@@ -1,0 +1,46 @@
+"""The downstream tasks by name. A program adds its own to `TASKS`."""
+
+from typing import Any
+
+from uniter.model.checkpoint import Checkpoint
+from uniter.tasks import classification, nlvr2, referring, snli_ve, vcr, vqa
+from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
+from uniter.tasks.retrieval.task import Retrieval
+
+TASKS: dict[str, type[DownstreamTask]] = {
+    "vqa": vqa.Vqa,
+    "retrieval": Retrieval,
+    "nlvr2": nlvr2.Nlvr2,
+    "snli-ve": snli_ve.SnliVe,
+    "vcr": vcr.Vcr,
+    "referring": referring.Referring,
+    "classification": classification.Classification,
+    "multilabel": classification.MultiLabel,
+    "regression": classification.Regression,
+}
+
+
+def task_settings(values: Any) -> TaskSettings:
+    """From a config's `task`: a name, or a section with a name and that task's settings."""
+    if isinstance(values, TaskSettings):
+        return values
+    values = values if isinstance(values, dict) else {"name": values}
+    if str(values.get("name")) not in TASKS:
+        raise ValueError(f"name must be one of {', '.join(TASKS)}.")
+    return TASKS[values["name"]].Settings.model_validate(values)
+
+
+def trained_task(checkpoint: Checkpoint) -> str | None:
+    """The task that a checkpoint was finetuned for. The original's show it by their head."""
+    if name := (checkpoint.fields.get("task") or {}).get("name"):
+        return name
+    # SNLI-VE has VQA's head, with three outputs and no file of answers.
+    has_answers = checkpoint.file and checkpoint.file.with_name("ans2label.json").is_file()
+    labels = (checkpoint.fields.get("id2label") or {}).values()
+    if len(checkpoint.tensors.get("vqa_output.3.bias", ())) == len(snli_ve.LABELS) and (
+        tuple(labels) == snli_ve.LABELS or not (labels or has_answers)
+    ):
+        return "snli-ve"
+    by_problem = {"regression": "regression", "multi_label_classification": "multilabel"}
+    heads = (n for n, task in TASKS.items() if checkpoint.has(task.model_class.head_modules[0]))
+    return by_problem.get(checkpoint.fields.get("problem_type", "")) or next(heads, None)

@@ -1,0 +1,1 @@
+"""Image-text retrieval: rank images for a caption, and captions for an image."""

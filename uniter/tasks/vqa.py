@@ -1,0 +1,176 @@
+"""Visual question answering: soft scores over a vocabulary of answers."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from functools import cache, cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+import torch.nn.functional as F
+from pydantic import PositiveInt
+from torch import Tensor
+from transformers import AutoModelForVisualQuestionAnswering
+
+from uniter.batch import ranges, starts_of
+from uniter.data.corpus import ExampleData
+from uniter.errors import UniterError
+from uniter.files import write_json
+from uniter.metrics.vqa import normalise_answer, vote_score, vqa_accuracy
+from uniter.model.checkpoint import Checkpoint
+from uniter.model.config import UniterConfig
+from uniter.model.layers import mlp
+from uniter.settings import Location
+from uniter.tasks.finetuning.labels import label_fields, read_label_names
+from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.finetuning.predictions import number_or_text
+from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
+
+logger = logging.getLogger(__name__)
+
+
+class UniterForVisualQuestionAnswering(UniterForTask):
+    """Logits and labels are [B, answers]; labels are scores from 0 to 1."""
+
+    head_modules = ("vqa_output",)
+
+    @classmethod
+    def original_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
+        assert checkpoint.file
+        names = checkpoint.file.with_name("ans2label.json")
+        count = len(checkpoint.tensors.get("vqa_output.3.bias", ()))
+        if names.is_file():
+            return label_fields(read_label_names(names))
+        return label_fields([f"LABEL_{i}" for i in range(count)])
+
+    def build_head(self, config: UniterConfig) -> None:
+        self.vqa_output = mlp(config, 2 * config.hidden_size, config.num_labels)
+
+    def head(self, pooled: Tensor) -> Tensor:
+        return self.vqa_output(pooled)
+
+    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").sum(1)
+
+    def summarise(self, logits: Tensor) -> Tensor:
+        return logits.argmax(1)
+
+
+class VqaSettings(TaskSettings):
+    answers: Location | None = None
+    min_answer_count: PositiveInt = 9
+
+
+class Vqa(DownstreamTask):
+    """Reads `answers`, which people gave; or, where there are `answer_scores`, ready targets."""
+
+    Settings = VqaSettings
+    model_class = UniterForVisualQuestionAnswering
+    label_column = "answers"
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.label_names[0] == "LABEL_0":
+            raise UniterError(
+                f"{self.config.name_or_path} does not say what its answers are. "
+                "Put the ans2label.json of its run beside it."
+            )
+        if self.settings.answers and read_label_names(self.settings.answers) != self.label_names:
+            raise UniterError(
+                f"{self.settings.answers} is not the list of answers, in the order, that "
+                f"{self.config.name_or_path} learned. Drop it, or set model.new_head=true."
+            )
+
+    @classmethod
+    def new_head_fields(
+        cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray
+    ) -> dict[str, Any]:
+        """The answers that are often enough a question's best, each in its commonest spelling."""
+        if settings.answers:
+            return label_fields(read_label_names(settings.answers))
+        best, spellings = Counter[str](), defaultdict[str, Counter[str]](Counter)
+        for answers, scores in _scored_answers(data, rows):
+            if scores:
+                best[top := max(scores, key=scores.__getitem__)] += 1
+                spellings[top].update(answer for answer in answers if _normalise(answer) == top)
+        kept = [
+            answer for answer, count in best.most_common() if count >= settings.min_answer_count
+        ]
+        if len(kept) < 2:
+            raise UniterError(
+                f"Fewer than two answers occur {settings.min_answer_count} times in {data.path}. "
+                "Lower task.min_answer_count."
+            )
+        share = sum(best[answer] for answer in kept) / len(rows)
+        logger.info("%d answers cover %.1f%% of the training questions", len(kept), 100 * share)
+        return label_fields([spellings[answer].most_common(1)[0][0] for answer in kept])
+
+    def labels(self, examples: np.ndarray) -> np.ndarray:
+        starts, counts, numbers, scores = self._targets
+        own = ranges(starts[examples], counts[examples])
+        labels = np.zeros((len(examples), len(self.label_names)), np.float32)
+        labels[np.arange(len(examples)).repeat(counts[examples]), numbers[own]] = scores[own]
+        return labels
+
+    def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
+        columns = (
+            self.values(name, examples) for name in ("answers", "answer_scores", "answer_type")
+        )
+        accuracies = defaultdict(list)
+        for [number], answers, ready, kind in zip(outputs, *columns, strict=True):
+            answer = self.label_names[number]
+            if ready is None:
+                accuracy = vqa_accuracy(answer, answers)
+            else:
+                accuracy = _scores(answers, ready).get(_normalise(answer), 0.0)
+            for name in ["accuracy", *([f"accuracy ({kind})"] if kind else [])]:
+                accuracies[name].append(accuracy)
+        return {name: fmean(values) for name, values in sorted(accuracies.items())}
+
+    def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
+        answers = [
+            {"question_id": number_or_text(identifier), "answer": self.label_names[number]}
+            for identifier, [number] in zip(self.values("id", examples), outputs, strict=True)
+        ]
+        write_json(folder / "submission.json", answers)
+        return folder / "submission.json"
+
+    @cached_property
+    def _targets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Each example's start and count in the answers' numbers and scores, laid end to end."""
+        numbers = defaultdict(list)
+        for number, name in enumerate(self.label_names):
+            numbers[_normalise(name)].append(number)
+        counts, pairs = [], []
+        for _, scores in _scored_answers(self.corpus.data, self.corpus.rows):
+            own = [(n, score) for answer, score in scores.items() for n in numbers.get(answer, ())]
+            counts.append(len(own))
+            pairs += own
+        labels, values = np.array(pairs).reshape(-1, 2).T
+        return starts_of(np.array(counts)), np.array(counts), labels.astype(np.int64), values
+
+
+_normalise = cache(normalise_answer)
+
+
+def _scored_answers(
+    data: ExampleData, rows: np.ndarray
+) -> Iterator[tuple[list[str], dict[str, float]]]:
+    columns = [data.column(name, rows) for name in ("answers", "answer_scores")]
+    for start in range(0, len(rows), 8192):
+        chunks = (column.slice(start, 8192).to_pylist() for column in columns)
+        for answers, ready in zip(*chunks, strict=True):
+            yield answers, _scores(answers, ready)
+
+
+def _scores(answers: list[str], ready: list[float] | None) -> dict[str, float]:
+    """The target of each normalised answer."""
+    if ready is not None:
+        return dict(zip(map(_normalise, answers), ready, strict=True))
+    votes = Counter(map(_normalise, answers))
+    return {answer: vote_score(count, len(answers)) for answer, count in votes.items()}
+
+
+AutoModelForVisualQuestionAnswering.register(UniterConfig, UniterForVisualQuestionAnswering)

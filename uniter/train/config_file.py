@@ -1,0 +1,74 @@
+"""Reading a run's settings: a YAML file or preset, then `key=value` overrides."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import ValidationError
+
+from uniter.errors import UniterError
+from uniter.presets import find_config
+from uniter.train.config import MixedDataSettings, TrainConfig
+
+Config = TypeVar("Config", bound=TrainConfig)
+
+
+def load_config(schema: type[Config], source: str | Path, overrides: Iterable[str] = ()) -> Config:
+    """`source` is a YAML file, or the name of a preset in `configs/<schema.kind>/`."""
+    path = find_config(schema.kind, source)
+    values = _parse(path.read_bytes(), str(path))
+    if not isinstance(values, dict):
+        raise UniterError(f"{path} must hold `key: value` lines.")
+    for override in overrides:
+        _apply(override, values)
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
+        raise UniterError(f"The config {source} has problems:{problems}") from error
+
+
+def _apply(override: str, values: dict[str, Any]) -> None:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise UniterError(f"{override!r} is not an override. Write it as key=value.")
+    *sections, last = key.split(".")
+    for section in sections:
+        # Changing one ratio of the default mix must keep the others.
+        fresh = dict(MixedDataSettings.model_fields["mix"].default) if section == "mix" else {}
+        inner = values.get(section) or fresh
+        if not isinstance(inner, dict):
+            raise UniterError(f"Cannot set {key}: {section} is a single value, not a section.")
+        values[section] = dict(inner)  # a copy, since YAML's anchors share one section among many
+        values = values[section]
+    # Plain values stay text for pydantic to read: to YAML, `output=007` is the number 7.
+    is_yaml = text == "null" or text.startswith(("{", "["))
+    values[last] = _parse(text, f"The override {override!r}") if is_yaml else text
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where YAML would keep the last one without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key.value for key, _ in node.value]
+        for i, (key, _) in enumerate(node.value):
+            if key.value in keys[:i]:
+                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}")
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, source: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UniterError(f"{source} is not valid YAML: {error}") from error
+
+
+def _describe(problem: Any) -> str:
+    key = ".".join(str(part) for part in problem["loc"] if part != "[key]")
+    message = re.sub(r"^Value error, ", "", problem["msg"])
+    if problem["type"] == "missing":
+        message = f"is missing. Add it to the file, or pass {key}=VALUE."
+    return f"{key}: {message}" if key else message

@@ -1,0 +1,26 @@
+"""The training and validation corpora that a config names."""
+
+import logging
+
+from uniter.data.corpus import Corpus, ExampleData
+from uniter.data.examples import canonical_split
+from uniter.errors import UniterError
+from uniter.train.config import DataSettings
+
+logger = logging.getLogger(__name__)
+
+
+def validation_corpus(data: ExampleData, settings: DataSettings, room: int) -> Corpus | None:
+    """Only the default split may be absent, and then the log says so."""
+    split = settings.validation_split
+    if split is None:
+        return None
+    if "validation_split" not in settings.model_fields_set and split not in data.splits:
+        logger.warning("%s has no val split, so there is no validation on it", data.path)
+        return None
+    if canonical_split(split) in map(canonical_split, settings.train_split):
+        raise UniterError(
+            f"The split {split} of {data.path} is both trained and validated on. "
+            "Name another validation_split, or null."
+        )
+    return Corpus(data, data.rows(split), room)
