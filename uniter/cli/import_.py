@@ -27,6 +27,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="a list of the images of one split; images in no list get the split `unlisted`",
     )
     add(
+        "--rename-split",
+        metavar="OLD=NEW",
+        action="append",
+        default=[],
+        type=_pair,
+        help="give a split another name before --holdout, such as dev=train",
+    )
+    add(
         "--holdout",
         metavar="FRACTION",
         default=0.0,
@@ -51,6 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
     selection = Selection(
         split=arguments.split,
         split_files=[(split, Path(file).expanduser()) for split, file in arguments.split_file],
+        renamed_splits=dict(arguments.rename_split),
         holdout=arguments.holdout,
         exclude=arguments.exclude,
         only_in=arguments.only_in,
@@ -63,13 +72,7 @@ def run(arguments: argparse.Namespace) -> None:
         columns=dict(arguments.column),
         overwrite=arguments.overwrite,
     )
-    print(f"Wrote {sum(summary.splits.values()):,} examples to {arguments.out}")
-    for split, count in sorted(summary.splits.items(), key=lambda item: -item[1]):
-        print(f"  {split:<10}{count:>12,}")
-    if arguments.exclude:
-        print(f"Left out {summary.excluded:,} examples whose image is excluded")
-    if arguments.only_in:
-        print(f"Left out {summary.without_features:,} examples whose image has no features")
+    print(f"Wrote {sum(summary.splits.values()):,} examples to {arguments.out}\n{summary}")
 
 
 def _pair(argument: str) -> tuple[str, str]:

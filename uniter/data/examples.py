@@ -116,6 +116,7 @@ def _check_unique_ids(path: Path) -> None:
     repeated = ids[1:].filter(pc.equal(ids[1:], ids[:-1]))
     if len(repeated):
         raise UniterError(
-            f"Several examples have the id {repeated[0].as_py()!r}. Make the ids unique; or pass "
-            "`--column id=` to `uniter import`, which numbers the rows instead."
+            f"Several examples have the id {repeated[0].as_py()!r}. Make the ids unique; import "
+            "each source to its own folder; or pass `--column id=` to `uniter import`, which "
+            "numbers the rows instead."
         )

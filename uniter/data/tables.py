@@ -32,8 +32,9 @@ def read_table(
 ) -> Rows:
     """Yield each row's line number and its values by column name, without surrounding spaces.
 
-    Values are text, except for JSON lists and objects. Optional columns that the file lacks are
-    left out. `mapping` gives the user's heading for a column, or "" to ignore an optional one.
+    Values are text, except for JSON lists and objects. Optional columns that the file lacks, or
+    that are JSON's null, are left out. `mapping` gives the user's heading for a column, or "" to
+    ignore an optional one.
     """
     finder = _ColumnFinder(path, columns, mapping or {})
     lines = read_lines(path)
@@ -54,6 +55,7 @@ class _ColumnFinder:
 
     def __init__(self, path: Path, columns: Sequence[Column], mapping: Mapping[str, str]) -> None:
         self.path = path
+        self.required = {column.name for column in columns if column.required}
         names = [column.name for column in columns]
         if unknown := sorted(mapping.keys() - names):
             raise UniterError(f"There is no column {unknown[0]!r} to map. Choose from {names}.")
@@ -115,7 +117,12 @@ def _json_rows(path: Path, lines: Lines, finder: _ColumnFinder) -> Rows:
         keys, values = tuple(record), list(record.values())
         if keys not in places_by_keys:
             places_by_keys[keys] = finder.places(number, keys)
-        yield number, {name: as_text(values[at]) for name, at in places_by_keys[keys].items()}
+        cells = {
+            name: as_text(values[at])
+            for name, at in places_by_keys[keys].items()
+            if values[at] is not None or name in finder.required
+        }
+        yield number, cells
 
 
 def as_text(value: Any) -> Any:

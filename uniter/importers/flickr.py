@@ -6,9 +6,10 @@ from pathlib import Path
 
 from uniter.data.delimited import read_records
 from uniter.data.text_files import line_error, read_lines
-from uniter.importers.format import Example, Format, caption_example
+from uniter.importers.format import Example, Format
+from uniter.importers.record import Record
 
-_ID = re.compile(r"(?P<id>(?P<image>.*)#\d+)")
+_ID = re.compile(r"(?P<image>.*)#\d+")
 
 
 def read(path: Path, _: Mapping[str, str]) -> Iterator[Example]:
@@ -21,7 +22,8 @@ def read(path: Path, _: Mapping[str, str]) -> Iterator[Example]:
                 f"expected `name#n<TAB>caption`, found {'<TAB>'.join(cells)[:80]!r}. "
                 "Correct the line; or, for a table with a header, use `uniter import captions`.",
             )
-        yield caption_example(f"{path}, line {number}", match.groupdict() | {"caption": cells[1]})
+        row = Record(f"{path}, line {number}", {"image": match["image"], "caption": cells[1]})
+        yield {"id": cells[0], "images": [row.text("image")], "text": row.text("caption")}
 
 
 def split_files(path: Path) -> dict[str, Path]:

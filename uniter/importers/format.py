@@ -1,5 +1,6 @@
-"""What an importer provides, and the checks that all of them share."""
+"""What an importer provides."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,9 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from uniter.errors import UniterError
+from uniter.data.examples import canonical_split
 
 Example = dict[str, Any]
+# Something that was left out or changed. The summary counts the times that each is yielded.
+Note = str
+
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -17,31 +22,23 @@ class Format:
     """An outside format.
 
     Attributes:
-        read: given a source and the user's column mapping, yields examples. Each has `text`,
-            `images` and its targets, and has `id` and `split` if the source gives them.
-        targets: the type of each target column.
+        read: given a source and the user's column mapping, yields examples and notes. An example
+            has `text`, `images` and its targets. If the source gives them, it has `id`, `split`
+            and `true_boxes`: x1, y1, x2, y2 in pixels of each object in its first image.
+        targets: the type of each target column. The first is null in unlabelled examples.
         split_files: given a source, the official lists of images found beside it, by split.
         has_columns: whether a column mapping means anything to `read`.
+        joins_sources: whether `read` is called once, with the other sources as further arguments.
     """
 
-    read: Callable[[Path, Mapping[str, str]], Iterable[Example]]
+    read: Callable[..., Iterable[Example | Note]]
     targets: Mapping[str, pa.DataType] = field(default_factory=dict)
     split_files: Callable[[Path], dict[str, Path]] = lambda _: {}
     has_columns: bool = False
+    joins_sources: bool = False
 
 
-def caption_example(place: str, fields: Mapping[str, Any]) -> Example:
-    """An example from `image`, `caption` and other text fields, none of which may be empty."""
-    for name, value in fields.items():
-        if not isinstance(value, str) or not value:
-            problem = "is empty" if value == "" else "is not a single text"
-            raise UniterError(f"{place}: the {name} {problem}. Correct it, or delete the row.")
-        try:
-            value.encode()
-        except UnicodeEncodeError as error:
-            raise UniterError(
-                f"{place}: the {name} has half a character, {value[error.start]!r}. Delete it."
-            ) from error
-    example = dict(fields)
-    example["text"], example["images"] = example.pop("caption"), [example.pop("image")]
-    return example
+def split_in(name: str) -> str | None:
+    """The split that a name such as captions_val2017.json speaks of, if it is just one."""
+    splits = set(map(canonical_split, _SPLIT_WORD.findall(name.lower())))
+    return splits.pop() if len(splits) == 1 else None

@@ -1,36 +1,59 @@
 """Streaming the records of JSON files that are too big to load."""
 
 import codecs
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ijson
 
-from uniter.data.tables import as_text
 from uniter.data.text_files import open_source
 from uniter.errors import UniterError
+from uniter.importers.record import Record
 
 
-def read_array(path: Path, array: str, keys: Sequence[str]) -> Iterator[tuple[str, list[Any]]]:
-    """For each object in a top-level array, yield its place and the values of `keys`, as text."""
+def read_array(path: Path, array: str = "") -> Iterator[Record]:
+    """The objects in the array under a top-level key, or in the array that is the whole file."""
     count = 0
-    for count, record in enumerate(_items(path, f"{array}.item"), start=1):
-        place = f"{path}, {array}[{count - 1}]"
-        for key in keys:
-            if not isinstance(record, dict) or key not in record:
-                raise UniterError(f"{place} has no {key!r}. Is this the right file and format?")
-        yield place, [as_text(record[key]) for key in keys]
+    with _open_json(path) as file:
+        for item in ijson.items(file, f"{array}.item".lstrip("."), use_float=True):
+            yield Record(f"{path}, {array}[{count}]", item)
+            count += 1
     if not count:
-        raise UniterError(f"{path} lists no {array!r}. Is this the right file and format?")
+        missing = repr(array) if array else "records"
+        raise UniterError(f"{path} lists no {missing}. Is this the right file and format?")
 
 
-def _items(path: Path, prefix: str) -> Iterator[Any]:
+def read_object(path: Path) -> Record:
+    """A small file, whole."""
+    with _open_json(path) as file:
+        [values] = ijson.items(file, "", use_float=True)
+    return Record(str(path), values)
+
+
+def read_value(path: Path, key: str) -> Any:
+    """The value of a top-level key, or None."""
+    with _open_json(path) as file:
+        return next(ijson.items(file, key), None)
+
+
+def first_key(path: Path, keys: Collection[str]) -> str:
+    """Which of these top-level keys comes first."""
+    with _open_json(path) as file:
+        for prefix, _, _ in ijson.parse(file):
+            if prefix in keys:
+                return prefix
+    raise UniterError(f"{path} lists no {' or '.join(keys)}. Is this the right file and format?")
+
+
+@contextmanager
+def _open_json(path: Path) -> Iterator[IO[bytes]]:
     with open_source(path, "rb") as file:
         if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
             file.seek(0)
         try:
-            yield from ijson.items(file, prefix, use_float=True)
+            yield file
         except (ijson.JSONError, UnicodeDecodeError) as error:
             problem = " ".join(str(error).split())
             raise UniterError(

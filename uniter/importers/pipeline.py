@@ -1,31 +1,24 @@
 """One import: read the sources, apply the selection, write the example table."""
 
+import logging
 import mmap
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import count
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
-from tqdm import tqdm
 
 from uniter.data.examples import examples_schema, to_batches, write_batches
 from uniter.errors import UniterError
-from uniter.importers import captions, coco, flickr
-from uniter.importers.format import Example, Format
+from uniter.importers.format import Format
+from uniter.importers.registry import FORMATS
 from uniter.importers.selection import Selection, Selector
+from uniter.importers.sources import Sources
+from uniter.importers.summary import Summary
 
-FORMATS = {"captions": captions.FORMAT, "coco": coco.FORMAT, "flickr": flickr.FORMAT}
-
-
-@dataclass(frozen=True)
-class Summary:
-    """Numbers of examples: written to each split, and left out for each reason."""
-
-    splits: dict[str, int]
-    excluded: int
-    without_features: int
+logger = logging.getLogger(__name__)
 
 
 def import_examples(
@@ -44,17 +37,13 @@ def import_examples(
         if format not in FORMATS:
             raise UniterError(f"There is no format {format!r}. Choose from {', '.join(FORMATS)}.")
         format = FORMATS[format]
-    if not paths:
-        raise UniterError("Give at least one source file.")
-    if columns and not format.has_columns:
-        raise UniterError("This format has no columns to map. Leave out --column.")
+    rows = Sources(format, paths, columns or {})
     if selection.split is None and not selection.split_files:
         lists = dict.fromkeys(pair for path in paths for pair in format.split_files(path).items())
         selection = replace(selection, split_files=list(lists))
     selector = Selector(selection)
 
     schema = examples_schema(format.targets)
-    rows = _read_sources(format, paths, columns or {}, selection.split)
     examples = _staged(to_batches(rows, schema), schema, out)
     splits = selector.splits(examples)
     examples = examples.set_column(schema.names.index("split"), schema.field("split"), splits)
@@ -68,21 +57,17 @@ def import_examples(
     batches = examples.append_column("kept", pa.array(kept)).to_batches()
     selected = (batch.filter(batch["kept"]).drop_columns("kept") for batch in batches)
     counts = write_batches(out, selected, schema, overwrite)
-    return Summary(counts, int(excluded.sum()), int(featureless.sum()))
+    boxes = rows.write_boxes(out / "boxes.jsonl")
 
-
-def _read_sources(
-    format: Format, paths: Sequence[Path], columns: Mapping[str, str], split: str | None
-) -> Iterator[Example]:
-    numbers = map(str, count())
-    for path in paths:
-        example = None
-        for example in tqdm(
-            format.read(path, columns), path.name, delay=2, disable=None, unit=" rows"
-        ):
-            yield {"id": next(numbers), **example, "split": split or example.get("split", "train")}
-        if example is None:
-            raise UniterError(f"{path} holds no examples. Check the file, or leave it out.")
+    unlabelled = Counter[str]()
+    if label := next(iter(format.targets), None):
+        unlabelled.update(splits.filter(kept & examples[label].is_null().to_numpy()).to_pylist())
+        for split in ("train", "val"):
+            if unlabelled[split] == counts.get(split):
+                remedy = "Name its column with --column" if format.has_columns else "Give its file"
+                logger.warning("No %s example has a label. %s, if there is one.", split, remedy)
+    left_out = int(excluded.sum()), int(featureless.sum())
+    return Summary(counts, *left_out, dict(unlabelled), dict(rows.notes), boxes)
 
 
 def _staged(batches: Iterable[pa.RecordBatch], schema: pa.Schema, out: Path) -> pa.Table:

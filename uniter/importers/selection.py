@@ -1,8 +1,8 @@
 """Choosing, image by image, which examples are kept and which split they are in."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -23,19 +23,22 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class Selection:
-    """The options that all formats share. An example's first image decides its split.
+    """The options that all formats share.
 
     Attributes:
         split: the split of every example, whatever the source says.
         split_files: pairs of a split and a file that lists its images, one name on each line.
-            Images in none of the files get the split "unlisted".
+            Examples with no image in any of the files get the split "unlisted".
+        renamed_splits: new names for the source's splits, such as {"dev": "train"}.
         holdout: the fraction of the training images to move to "val", by a hash of their names.
+            An example with several images follows its first.
         exclude: files that list images to leave out.
         only_in: a feature store. Images that it lacks are left out.
     """
 
     split: str | None = None
     split_files: Sequence[tuple[str, Path]] = ()
+    renamed_splits: Mapping[str, str] = field(default_factory=dict)
     holdout: float = 0.0
     exclude: Sequence[Path] = ()
     only_in: Path | None = None
@@ -43,7 +46,7 @@ class Selection:
     def __post_init__(self) -> None:
         if self.split is not None and self.split_files:
             raise UniterError("Give either --split or --split-file, not both.")
-        if self.split == "" or any(not split for split, _ in self.split_files):
+        if "" in (self.split, *dict(self.split_files), *self.renamed_splits.values()):
             raise UniterError("A split needs a name, such as train, val or test.")
         if not 0 <= self.holdout < 1:
             raise UniterError(f"--holdout is {self.holdout}. Give a fraction, such as 0.05.")
@@ -53,19 +56,22 @@ class Selector:
     """Applies a selection. It reads its files at once, so a wrong path fails before the import."""
 
     def __init__(self, selection: Selection) -> None:
-        self._holdout = selection.holdout
+        self._split, self._holdout = selection.split, selection.holdout
+        self._renamed = {canonical_split(a): b for a, b in selection.renamed_splits.items()}
         self._splits = [(canonical_split(s), _ImageList(f)) for s, f in selection.split_files]
         self._excluded = [_ImageList(file) for file in selection.exclude]
         self._store = FeatureStore(selection.only_in) if selection.only_in else None
 
     def splits(self, examples: pa.Table) -> pa.ChunkedArray:
         splits = examples["split"]
-        if not (self._splits or self._holdout):
-            return splits
-        images, image_of = _distinct(pc.list_element(examples["images"], 0))
-        if self._splits:
-            splits = self._listed_splits(images).take(image_of)
+        if self._split is not None:
+            splits = pa.chunked_array([pa.repeat(canonical_split(self._split), len(examples))])
+        elif self._splits:
+            splits = self._listed_splits(examples)
+        if self._renamed:
+            splits = self._renamed_splits(splits)
         if self._holdout:
+            images, image_of = _distinct(pc.list_element(examples["images"], 0))
             hashes = (xxhash.xxh3_64_intdigest(image.as_py().encode()) for image in images)
             held = np.fromiter(hashes, np.uint64) < self._holdout * 2**64
             moved = pc.and_(pc.equal(splits, "train"), held[image_of])
@@ -78,35 +84,53 @@ class Selector:
         """Masks of the examples that are excluded, and of the others that lack features."""
         excluded, featureless = np.zeros((2, len(examples)), bool)
         if self._excluded or self._store is not None:
-            images, image_of = _distinct(pc.list_flatten(examples["images"]))
-            example_of = np.asarray(pc.list_parent_indices(examples["images"]))
+            images = _Images(examples)
             for listed in self._excluded:
-                excluded[example_of[listed.holds(images)[image_of]]] = True
+                excluded |= images.examples_with(listed.holds(images.names))
             if self._store is not None:
-                featureless[example_of[match_keys(images, self._store.keys)[image_of] < 0]] = True
+                featureless = images.examples_with(match_keys(images.names, self._store.keys) < 0)
         return excluded, featureless & ~excluded
 
-    def _listed_splits(self, images: pa.Array) -> pa.Array:
-        names = [split for split, _ in self._splits] + [UNLISTED]
-        list_of = np.full(len(images), len(self._splits))
+    def _listed_splits(self, examples: pa.Table) -> pa.ChunkedArray:
+        images, names = _Images(examples), [split for split, _ in self._splits] + [UNLISTED]
+        list_of = np.full(len(examples), len(self._splits))
         for number, (split, listed) in enumerate(self._splits):
             logger.info("The %s images are those in %s.", split, listed.path)
-            holds = listed.holds(images)
+            holds = images.examples_with(listed.holds(images.names))
             for other, (other_split, earlier) in enumerate(self._splits[:number]):
-                if other_split != split and len(both := images.filter(holds & (list_of == other))):
+                if other_split != split and (both := holds & (list_of == other)).any():
+                    shown = " with ".join(map(repr, examples["images"][both.argmax()].as_py()))
                     raise UniterError(
-                        f"The image {both[0].as_py()!r} is in both {earlier.path} and "
-                        f"{listed.path}. Keep it in one split."
+                        f"The image {shown} is in both {earlier.path} and {listed.path}. "
+                        "Keep it in one split."
                     )
             list_of[holds] = number
-        if len(unlisted := images.filter(list_of == len(self._splits))):
-            logger.warning(
-                "Images in no list get the split %r: %s of them, such as %s.",
-                UNLISTED,
-                f"{len(unlisted):,}",
-                unlisted[0],
-            )
-        return pa.array(names).take(list_of)
+        if (unlisted := list_of == len(self._splits)).any():
+            strays = pc.unique(pc.list_flatten(examples["images"].filter(unlisted)))
+            message = "Images in no list get the split %r: %s of them, such as %s."
+            logger.warning(message, UNLISTED, f"{len(strays):,}", strays[0])
+        return pa.chunked_array([pa.array(names).take(list_of)])
+
+    def _renamed_splits(self, splits: pa.ChunkedArray) -> pa.ChunkedArray:
+        distinct, split_of = _distinct(splits)
+        names = distinct.to_pylist()
+        if absent := sorted(self._renamed.keys() - names):
+            raise UniterError(f"There is no split {absent[0]!r} to rename. Choose from {names}.")
+        renamed = [canonical_split(self._renamed.get(name, name)) for name in names]
+        return pa.chunked_array([pa.array(renamed).take(split_of)])
+
+
+class _Images:
+    """The distinct images of some examples."""
+
+    def __init__(self, examples: pa.Table) -> None:
+        self.names, self._name_of = _distinct(pc.list_flatten(examples["images"]))
+        self._example_of = np.asarray(pc.list_parent_indices(examples["images"]))
+        self._count = len(examples)
+
+    def examples_with(self, chosen: np.ndarray) -> np.ndarray:
+        """From a mask of the names, the mask of the examples that have any of them."""
+        return np.bincount(self._example_of[chosen[self._name_of]], minlength=self._count) > 0
 
 
 class _ImageList:
