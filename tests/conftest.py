@@ -8,6 +8,7 @@ import torch
 import yaml
 from hypothesis import settings
 
+from tests.tasks.problems import Problems
 from uniter.bench.generated import Lengths, generate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
@@ -78,3 +79,8 @@ def small_config(small_data):
     path = small_data / "pretrain.yaml"
     path.write_text(yaml.safe_dump(config))
     return path
+
+
+@pytest.fixture(scope="session")
+def problems(tmp_path_factory):
+    return Problems(tmp_path_factory.mktemp("problems"))

@@ -19,6 +19,10 @@ def pretrain(config, output, *overrides):
     return main(["pretrain", str(config), f"output={output}", *overrides])
 
 
+def finetune(config, output, *overrides):
+    return main(["finetune", str(config), f"output={output}", *overrides])
+
+
 def launch(*arguments, ranks=2):
     """`uniter ARGUMENTS` under the real deepspeed launcher, on the CPU."""
     with socket.socket() as probe:
@@ -36,8 +40,8 @@ def launch(*arguments, ranks=2):
     )
 
 
-def launch_pretrain(config, output, *overrides, ranks=2):
-    result = launch("pretrain", config, f"output={output}", *overrides, ranks=ranks)
+def launch_run(command, config, output, *overrides, ranks=2):
+    result = launch(command, config, f"output={output}", *overrides, ranks=ranks)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

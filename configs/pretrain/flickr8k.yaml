@@ -1,9 +1,9 @@
 # A tiny model on Flickr8k, with all six objectives. pretrain/flickr8k.sh prepares the data.
 output: runs/flickr8k/pretrain
-steps: 12000
+steps: 8000
 examples_per_step: 128
-validate_every: 3000
-save_every: 3000
+validate_every: 2000
+save_every: 2000
 log_every: 100
 model:
   preset: tiny

@@ -8,7 +8,7 @@ import torch
 from tests.runs import (
     assert_same_run,
     interrupted_copy,
-    launch_pretrain,
+    launch_run,
     log_lines,
     pretrain,
     weights,
@@ -42,7 +42,9 @@ def test_accumulation(small_config, one_process, tmp_path):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_two_ranks_with_accumulation(small_config, one_process, tmp_path, stage):
     run = tmp_path / "run"
-    launch_pretrain(small_config, run, f"deepspeed=zero{stage}", SEVERAL_PACKS, "save_every=5")
+    launch_run(
+        "pretrain", small_config, run, f"deepspeed=zero{stage}", SEVERAL_PACKS, "save_every=5"
+    )
     record = json.loads((run / "run.json").read_text())
     assert (record["engine"], record["world_size"], record["zero_stage"]) == ("deepspeed", 2, stage)
     assert_same_run(run, one_process)
@@ -55,7 +57,7 @@ def test_two_ranks_with_accumulation(small_config, one_process, tmp_path, stage)
 @pytest.mark.parametrize("stage", [1, 3])
 def test_two_ranks_resume_from_one_process(small_config, one_process, tmp_path, stage):
     resumed = interrupted_copy(one_process, tmp_path / "resumed", step=5)
-    launch_pretrain(small_config, resumed, f"deepspeed=zero{stage}")
+    launch_run("pretrain", small_config, resumed, f"deepspeed=zero{stage}")
     assert_same_run(resumed, one_process)
 
 
@@ -63,7 +65,7 @@ def test_two_ranks_resume_from_one_process(small_config, one_process, tmp_path, 
 def test_bf16_with_a_rank_left_without_examples(small_config, tmp_path, stage):
     settings = ["precision=bf16", "examples_per_step=1", "optimizer.learning_rate=1e-5"]
     assert pretrain(small_config, tmp_path / "plain", *settings) == 0
-    launch_pretrain(small_config, tmp_path / "zero", *settings, f"deepspeed=zero{stage}")
+    launch_run("pretrain", small_config, tmp_path / "zero", *settings, f"deepspeed=zero{stage}")
     plain, zero = (
         [line["gradient_norm"] for line in log_lines(tmp_path / name, "train")]
         for name in ("plain", "zero")

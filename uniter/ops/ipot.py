@@ -36,7 +36,7 @@ def ipot(cost: Tensor, row_mask: Tensor, column_mask: Tensor) -> Tensor:
     plan, sigma = torch.ones_like(cost), row_mass
     for _ in range(ITERATIONS):
         plan *= kernel
-        plan *= column_mass / (sigma.mT @ plan).add_(tiny)
+        plan *= column_mass / (sigma * plan).sum(1, keepdim=True).add_(tiny)
         sigma = row_mass / plan.sum(2, keepdim=True).add_(tiny)
         plan *= sigma
     return plan

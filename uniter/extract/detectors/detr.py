@@ -29,7 +29,7 @@ MIN_BOX_SIDE = 16
 
 class _Network(DetrForObjectDetection):
     # The published weights hold a few counters of batch norms that were later frozen.
-    _keys_to_ignore_on_load_unexpected = ["num_batches_tracked"]  # noqa: RUF012
+    _keys_to_ignore_on_load_unexpected = ["num_batches_tracked"]
 
 
 class _Outputs(NamedTuple):

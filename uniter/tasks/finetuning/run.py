@@ -17,7 +17,7 @@ class Finetuning:
         examples_per_step: int,
         seed: int,
     ) -> None:
-        self._train, self._validation = train, validation and validation.for_validation()
+        self.train, self.validation = train, validation and validation.for_validation()
         self._size, self._seed = examples_per_step, seed
         self._stream = PairStream(train.corpus, mismatch=0, seed=[seed])
         self._name = train.settings.name
@@ -36,14 +36,14 @@ class Finetuning:
         self._packer.fix_shapes(lambda number: train.draft(*self._draw(number)), train.longest())
 
     def step(self, number: int) -> Step:
-        return self._train.step(*self._draw(number), self._packer)
+        return self.train.step(*self._draw(number), self._packer)
 
     def validate(self, runner: Runner) -> dict[str, float]:
-        scores = self._validation.evaluate(runner).scores if self._validation else {}
+        scores = self.validation.evaluate(runner).scores if self.validation else {}
         return {f"{self._name}/{name}": value for name, value in scores.items()}
 
     def merit(self, scores: dict[str, float]) -> float | None:
-        sign = self._train.metrics[self._metric]
+        sign = self.train.metrics[self._metric]
         return sign * scores[f"{self._name}/{self._metric}"] if scores else None
 
     def _draw(self, number: int) -> tuple[np.ndarray, np.random.Generator]:

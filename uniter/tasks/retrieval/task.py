@@ -57,12 +57,12 @@ class Retrieval(DownstreamTask):
         return 2.0 if self.settings.candidates else 1.0
 
     def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
-        return self._triplets(examples, self._negatives(examples, self.settings.negatives, rng))
+        return self._triplets(examples, self.negatives(examples, self.settings.negatives, rng))
 
     def step(self, examples: np.ndarray, rng: np.random.Generator, packer: Packer) -> Step:
         if not self.settings.candidates:
             return super().step(examples, rng, packer)
-        candidates = self._negatives(examples, self.settings.candidates, rng)
+        candidates = self.negatives(examples, self.settings.candidates, rng)
         texts, shown = (side[:, 1:].ravel() for side in _pairs(examples, candidates))
 
         def keep_hardest(found: Outputs) -> Step:
@@ -70,7 +70,7 @@ class Retrieval(DownstreamTask):
             hardest = (-scores).argsort(axis=2, kind="stable")[..., : self.settings.negatives]
             return packer.load(self._triplets(examples, np.take_along_axis(candidates, hardest, 2)))
 
-        scoring = Draft.per_example(self._sequences(texts, shown), np.arange(len(texts)))
+        scoring = Draft.per_example(self.pair_sequences(texts, shown), np.arange(len(texts)))
         return replace(replace(packer, limit=None).load(scoring), then=keep_hardest)
 
     def for_validation(self) -> Self:
@@ -101,7 +101,7 @@ class Retrieval(DownstreamTask):
 
         return Result(recalls(scores, pairs.owners), write)
 
-    def _negatives(self, examples: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    def negatives(self, examples: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """[examples, 2, count]: examples whose image, and examples whose caption, is wrong."""
         own, shape = self._owners[examples, None], (len(examples), count)
         images = (own + rng.integers(1, len(self._firsts), shape)) % len(self._firsts)
@@ -115,9 +115,9 @@ class Retrieval(DownstreamTask):
     def _triplets(self, examples: np.ndarray, negatives: np.ndarray) -> Draft:
         texts, shown = _pairs(examples, negatives)
         labels = (texts == shown).astype(np.float32)
-        return Draft.per_example(self._sequences(texts.ravel(), shown.ravel()), labels)
+        return Draft.per_example(self.pair_sequences(texts.ravel(), shown.ravel()), labels)
 
-    def _sequences(self, texts: np.ndarray, shown: np.ndarray) -> Sequences:
+    def pair_sequences(self, texts: np.ndarray, shown: np.ndarray) -> Sequences:
         return Sequences.of(self.corpus.store, self.corpus.text(texts), self.corpus.images[shown])
 
 

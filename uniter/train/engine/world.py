@@ -106,6 +106,9 @@ def _start_deepspeed(config: dict[str, Any], precision: Precision, on_cpu: bool)
     if on_cpu:
         # This operator would be compiled at first use, and leaves shared memory behind.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # The launcher and Accelerate would each leave every rank to take all the cores.
+        share = max(torch.get_num_threads() // int(os.getenv("LOCAL_SIZE", "1")), 1)
+        torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(share))))
         # Without this, every rank's Accelerator believes that it is alone.
         PartialState(cpu=True)
     if precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():

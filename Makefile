@@ -1,0 +1,39 @@
+# Each target sets up the environment that it needs.
+PYTHON ?= python3
+MAMBA ?= micromamba
+
+.PHONY: demo test test-detectron2 test-gpu lint
+
+demo: .venv/.installed
+	.venv/bin/uniter demo runs/demo
+
+# One thread for each of two workers, because some tests start two ranks of their own.
+PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n 2 --dist worksteal
+
+test: .venv/.installed
+	$(call PYTEST,.venv)
+
+# The same tests, and those that need detectron2, on conda-forge's build of it and of torch.
+test-detectron2: .conda/.installed
+	.conda/bin/python -c "import detectron2"
+	$(call PYTEST,.conda)
+
+test-gpu: .venv/.installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .ci/gpu
+
+lint: .venv/.installed
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --quiet --editable ".[test,lint]"
+	touch $@
+
+.conda/.installed: pyproject.toml docker/environment-cpu.yml
+	rm -rf .conda
+	$(MAMBA) create --yes --quiet --prefix "$(CURDIR)/.conda" --file docker/environment-cpu.yml
+	.conda/bin/python -m pip install --quiet --editable ".[test]"
+	touch $@

@@ -1,0 +1,15 @@
+# An untuned starting point: the original has no such task.
+output: runs/classification-base
+task: classification
+steps: 3000
+examples_per_step: 128
+model:
+  checkpoint: runs/all-data-base/model
+optimizer:
+  learning_rate: 5.0e-5
+  warmup: 0.1
+  max_grad_norm: 2
+  head_multiplier: 10
+data:
+  examples: data/classification/examples
+  features: data/classification/features

@@ -1,0 +1,16 @@
+# An untuned starting point: the original has no such task.
+output: runs/mm-imdb-large
+task: multilabel
+steps: 3000
+examples_per_step: 128
+max_wordpieces: 256
+model:
+  checkpoint: runs/all-data-large/model
+optimizer:
+  learning_rate: 3.0e-5
+  warmup: 0.1
+  max_grad_norm: 2
+  head_multiplier: 10
+data:
+  examples: data/mm-imdb/examples
+  features: data/mm-imdb/features

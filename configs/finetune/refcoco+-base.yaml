@@ -1,0 +1,14 @@
+# RefCOCO+, after the original's config.
+output: runs/refcoco+-base
+task: {name: referring, mlp: 2}
+steps: 10000
+examples_per_step: 128
+model:
+  checkpoint: runs/all-data-base/model
+optimizer:
+  learning_rate: 6.0e-5
+  warmup: 0.1
+  max_grad_norm: 2
+data:
+  examples: data/refcoco+/examples
+  features: data/refcoco+/features

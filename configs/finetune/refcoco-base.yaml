@@ -1,0 +1,14 @@
+# RefCOCO, after the original's config.
+output: runs/refcoco-base
+task: referring
+steps: 24000
+examples_per_step: 128
+model:
+  checkpoint: runs/all-data-base/model
+optimizer:
+  learning_rate: 1.0e-4
+  warmup: 0.0625
+  max_grad_norm: 2
+data:
+  examples: data/refcoco/examples
+  features: data/refcoco/features

@@ -1,0 +1,14 @@
+# RefCOCO, with the base model's settings: the original has none for large.
+output: runs/refcoco-large
+task: referring
+steps: 24000
+examples_per_step: 128
+model:
+  checkpoint: runs/all-data-large/model
+optimizer:
+  learning_rate: 1.0e-4
+  warmup: 0.0625
+  max_grad_norm: 2
+data:
+  examples: data/refcoco/examples
+  features: data/refcoco/features

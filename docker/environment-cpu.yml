@@ -1,0 +1,11 @@
+# detectron2 and the torch that it was built against. uniter itself comes from pip afterwards.
+name: uniter
+channels:
+  - conda-forge
+dependencies:
+  - python=3.12
+  - detectron2=0.6=cpu_py312*
+  - pytorch=2.10.0=cpu_generic*
+  - torchvision=0.25.0
+  - setuptools<82 # detectron2's model zoo imports pkg_resources
+  - pip
