@@ -1,3 +1,5 @@
+from itertools import permutations, product
+
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -43,11 +45,54 @@ def test_nothing_to_match():
         (["a/1.jpg", "b/1.jpg"], ["1.jpg"], "'a/1.jpg' and 'b/1.jpg' both fit '1.jpg'"),
         (["/a/1.jpg", "/b/1.jpg"], ["1.jpg"], "'/a/1.jpg' and '/b/1.jpg' both fit '1.jpg'"),
         (["1.jpg", "b/1.jpg"], ["1.jpg"], "'1.jpg' and 'b/1.jpg' both fit '1.jpg'"),
+        (["1"], ["vg_000000000001.npz", "coco_val2014_000000000001.npz"], "'1' fits both"),
+        (["vg_000000000001.npz", "coco_val2014_000000000001.npz"], ["1"], "both fit '1'"),
+        (["1.jpg", "COCO_val2014_000000000001.jpg"], ["1"], "both fit '1'"),
+        (["a/1@0.jpg", "b/1@0.jpg"], ["vcr_val_1@0.npz"], "'a/1@0.jpg' and 'b/1@0.jpg' both fit"),
     ],
 )
 def test_ambiguous_names_are_refused(names, keys, message):
     with pytest.raises(UniterError, match=message):
         match(names, keys)
+
+
+COCO = [
+    "coco_val2014_000000000042.npz",
+    "visual_grounding_coco_gt_000000000042.npz",
+    "visual_grounding_det_coco_000000000042.npz",
+    "COCO_val2014_000000000042",
+    "val2014/COCO_val2014_000000000042.jpg",
+    "000000000042.jpg",
+]
+NLVR2 = ["nlvr2_dev-42-0-img0.npz", "dev/dev-42-0-img0.png", "dev-42-0-img0"]
+VCR = ["vcr_gt_val_a_00.42@0.npz", "vcr_val_a_00.42@0.npz", "movie/a_00.42@0.jpg", "a_00.42@0"]
+VISUAL_GENOME, FLICKR = "vg_000000000042.npz", "flickr30k_000000000042.npz"
+
+
+@pytest.mark.parametrize(
+    "spellings",
+    [[*COCO, "42"], NLVR2, VCR, [VISUAL_GENOME, "VG_100K/42.jpg", "42"], [FLICKR, "42.jpg", "42"]],
+)
+def test_any_two_spellings_of_a_data_sets_image_match(spellings):
+    for name, key in permutations(spellings, 2):
+        names = [name, name.replace("42", "24"), name]
+        assert match(names, [key.replace("42", "43"), key]) == [1, -1, 1], (name, key)
+
+
+def test_equal_numbers_in_different_data_sets_do_not_match():
+    others = ["gcc_train_000000000042.npz", "gcc_val_000000000042.npz", "sbu_42.npz", "000000042"]
+    pairs = [
+        *product(COCO, [VISUAL_GENOME, FLICKR, "42.jpg", "photos/42", *others]),
+        *permutations([VISUAL_GENOME, FLICKR, *others], 2),
+        ("a/COCO_val2014_000000000042.jpg", "b/COCO_val2014_000000000042.jpg"),
+    ]
+    for one, other in pairs:
+        assert match([one], [other]) == match([other], [one]) == [-1], (one, other)
+
+
+def test_both_of_the_originals_names_for_a_vcr_image_may_share_a_key():
+    assert match(VCR[:2], VCR[:1]) == match(VCR[:2], VCR[2:3]) == [0, 0]
+    assert match(VCR[:2], VCR[:2]) == [0, 1]
 
 
 paths = st.tuples(

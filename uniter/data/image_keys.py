@@ -1,6 +1,7 @@
 """Matching the image names that people write in tables to the keys of a feature store."""
 
 from collections.abc import Iterator
+from itertools import permutations
 from typing import TypeAlias
 
 import numpy as np
@@ -15,21 +16,47 @@ Strings: TypeAlias = pa.Array | pa.ChunkedArray
 _EXTENSION = r"(?i)\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|p[bgp]m)$"
 _ABSOLUTE = r"^([/\\~]|[A-Za-z]+:[/\\])"
 
+_IN_FOLDER = r"(?:.*[/\\])?"
+_NUMBERED_FILE = _IN_FOLDER + r"(?P<id>[1-9]\d*)(?:\.jpg)?"
+_ANY_FILE = _IN_FOLDER + r"(?P<id>[^/\\]+?)(?:\.jpg|\.png)?"
+_VCR = r"(?:train|val|test)_(?P<id>.+)\.npz"
+# The ways to write one image of a data set. The npz names are those of the original UNITER.
+_SPELLINGS = [
+    [
+        r"coco_[a-z]+\d{4}_(?P<id>\d{12})\.npz",
+        r"visual_grounding_coco_gt_(?P<id>\d{12})\.npz",
+        r"visual_grounding_det_coco_(?P<id>\d{12})\.npz",
+        _IN_FOLDER + r"COCO_[a-z]+\d{4}_(?P<id>\d{12})(?:\.jpg)?",
+        _IN_FOLDER + r"(?P<id>000000\d{6})(?:\.jpg)?",
+        r"(?P<id>[1-9]\d{0,5})",
+    ],
+    [r"vg_(?P<id>\d+)\.npz", _NUMBERED_FILE],
+    [r"flickr30k_(?P<id>\d+)\.npz", _NUMBERED_FILE],
+    [r"nlvr2_(?P<id>.+)\.npz", _ANY_FILE],
+    [f"vcr_gt_{_VCR}", f"vcr_{_VCR}", _ANY_FILE],
+]
+
 
 def match_keys(names: Strings, keys: Strings) -> np.ndarray:
     """For each name, its row in `keys`, or -1.
 
     A name matches the key that equals it. Failing that, it matches when one path ends with the
-    other, with either kind of slash, and with or without the extension. Raises UniterError if a
-    name fits several keys, or if names in different folders fit one key.
+    other, with either kind of slash, and with or without the extension. Failing that, it matches
+    another of the `_SPELLINGS` of its image. Raises UniterError if a name fits several keys, or if
+    names of different images fit one key.
     """
     rows = _index_in(names, keys)
-    unmatched = rows < 0
-    if unmatched.any() and len(keys):
-        rest = names.filter(pa.array(unmatched))
-        distinct = pc.unique(rest)
-        found = _match_loosely(distinct, keys, taken=rows[~unmatched])
-        rows[unmatched] = found[_index_in(rest, distinct)]
+    if (rows >= 0).all() or not len(keys):
+        return rows
+    rest = names.filter(pa.array(rows < 0))
+    distinct = pc.unique(rest)
+    found = _match_loosely(distinct, keys, taken=rows[rows >= 0])
+    respelled = _match_spellings(distinct.filter(pa.array(found < 0)), keys)
+    found[found < 0] = respelled
+    rows[rows < 0] = found[_index_in(rest, distinct)]
+
+    shared = np.isin(rows, respelled[respelled >= 0], kind="table")
+    _check_one_image_each(names.filter(pa.array(shared)), rows[shared], keys)
     return rows
 
 
@@ -41,11 +68,7 @@ def _match_loosely(names: Strings, keys: Strings, taken: np.ndarray) -> np.ndarr
     """`taken` lists the keys that other names equal."""
     name_paths, key_paths = _parse(names, "name"), _parse(keys, "key")
     name, key = _fitting_pairs(name_paths, key_paths)
-    if clash := _first_clash(name, key):
-        raise UniterError(
-            f"The image name {names[name[clash[0]]].as_py()!r} fits both "
-            f"{_both(keys.take(key[clash]))}. Write it with its folder and extension."
-        )
+    found = _only_keys(name, key, names, keys)
 
     # A name longer than its key says which folder the image is in, and so does a name that equals
     # its key, unless the other name is absolute. They must agree.
@@ -58,10 +81,46 @@ def _match_loosely(names: Strings, keys: Strings, taken: np.ndarray) -> np.ndarr
         raise _different_folders([keys[key[pair]], names[name[pair]]], keys[key[pair]])
     if clash := _first_clash(key[longer], _index_in(stems, stems)[longer]):
         raise _different_folders(names.take(name[longer][clash]), keys[key[longer][clash[0]]])
+    return found
 
+
+def _match_spellings(names: Strings, keys: Strings) -> np.ndarray:
+    pairs = [np.zeros((2, 0), np.int64)]
+    for spellings in _SPELLINGS if len(names) else []:
+        ids = [(_ids(names, "name", each), _ids(keys, "key", each)) for each in spellings]
+        for (left, _), (_, right) in permutations(ids, 2):
+            if len(left) and len(right):
+                pairs.append(_rows(left.join(right, "id", join_type="inner")))
+    name, key = np.hstack(pairs)
+    return _only_keys(name, key, names, keys)
+
+
+def _ids(paths: Strings, side: str, spelling: str) -> pa.Table:
+    ids = pc.struct_field(pc.extract_regex(paths.cast(pa.string()), f"^{spelling}$"), "id")
+    return pa.table({"id": pc.utf8_ltrim(ids, "0"), side: np.arange(len(paths))}).drop_null()
+
+
+def _only_keys(name: np.ndarray, key: np.ndarray, names: Strings, keys: Strings) -> np.ndarray:
+    """For each name, the one key that it is paired with, or -1."""
+    if clash := _first_clash(name, key):
+        raise UniterError(
+            f"The image name {names[name[clash[0]]].as_py()!r} fits both "
+            f"{_both(keys.take(key[clash]))}. Write it with its folder and extension."
+        )
     found = np.full(len(names), -1)
     found[name] = key
     return found
+
+
+def _check_one_image_each(names: Strings, rows: np.ndarray, keys: Strings) -> None:
+    # The original's VCR examples name their image twice, once for each store.
+    images = pc.replace_substring_regex(names, "^vcr_gt_", "vcr_")
+    if clash := _first_clash(rows, _index_in(images, images)):
+        raise UniterError(
+            f"The image names {_both(names.take(clash))} both fit "
+            f"{keys[rows[clash[0]]].as_py()!r}. If they are one image, write them alike. "
+            "If not, give each data set its own table and features."
+        )
 
 
 def _parse(paths: Strings, side: str) -> pa.Table:
@@ -78,7 +137,10 @@ def _fitting_pairs(names: pa.Table, keys: pa.Table) -> np.ndarray:
     joins = [(names, keys)]
     joins += [(tail, keys) for tail in _tails(names)] + [(names, tail) for tail in _tails(keys)]
     pairs = pa.concat_tables(left.join(right, "stem", join_type="inner") for left, right in joins)
-    pairs = pairs.filter(pc.equal(pairs["name_ending"], pairs["key_ending"]).fill_null(True))
+    return _rows(pairs.filter(pc.equal(pairs["name_ending"], pairs["key_ending"]).fill_null(True)))
+
+
+def _rows(pairs: pa.Table) -> np.ndarray:
     return np.stack([pairs["name"].to_numpy(), pairs["key"].to_numpy()])
 
 
