@@ -262,9 +262,11 @@ def test_a_cut_off_database_is_refused_before_anything_is_written(tmp_path, out,
 def test_wrong_sources_and_formats(tmp_path, tsv, out):
     for name in (USUAL, "feat_numbb36", "nlvr2_dev.db"):
         write_img_db(tmp_path / "several" / name, {"a": arrays()})
+    once = write_img_db(tmp_path / "once" / USUAL, {"a": arrays()})
     for format, source, message in [
         ("img-db", tmp_path / "several", "Give one of them: feat_numbb36, feat_th"),
         ("img-db", tmp_path / "several/nlvr2_dev.db", "use the format txt-db"),
+        ("img-db", [once.parent, once], "given twice"),
         ("img-db", tmp_path / "absent", "holds no LMDB"),
         ("npz", tmp_path, "no npz files"),
         ("bottom-up-tsv", tmp_path, "not a file"),

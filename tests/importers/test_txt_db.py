@@ -238,10 +238,10 @@ def test_a_bad_record_is_named(database, table, bad):
         table("txt-db", database(CAPTION, bad))
 
 
-def test_a_cut_off_or_absent_database(database, table, tmp_path):
-    file = database(CAPTION) / "data.mdb"
-    file.write_bytes(file.read_bytes()[:-4096])
-    with pytest.raises(UniterError, match=r"data\.mdb is cut off"):
+def test_a_database_with_a_blank_page_and_an_absent_one(database, table, tmp_path):
+    file = database(*[CAPTION] * 300) / "data.mdb"
+    file.write_bytes(file.read_bytes()[:-4096] + bytes(4096))
+    with pytest.raises(UniterError, match=r"data\.mdb is cut off or damaged"):
         table("txt-db", file.parent)
     with pytest.raises(UniterError, match=r"has no data\.mdb"):
         table("txt-db", tmp_path)

@@ -1,6 +1,7 @@
 """Matching the image names that people write in tables to the keys of a feature store."""
 
 from collections.abc import Iterator
+from functools import cache, partial
 from itertools import permutations
 from typing import TypeAlias
 
@@ -86,11 +87,11 @@ def _match_loosely(names: Strings, keys: Strings, taken: np.ndarray) -> np.ndarr
 
 def _match_spellings(names: Strings, keys: Strings) -> np.ndarray:
     pairs = [np.zeros((2, 0), np.int64)]
+    name_ids, key_ids = cache(partial(_ids, names, "name")), cache(partial(_ids, keys, "key"))
     for spellings in _SPELLINGS if len(names) else []:
-        ids = [(_ids(names, "name", each), _ids(keys, "key", each)) for each in spellings]
-        for (left, _), (_, right) in permutations(ids, 2):
-            if len(left) and len(right):
-                pairs.append(_rows(left.join(right, "id", join_type="inner")))
+        for one, other in permutations(spellings, 2):
+            if len(key_ids(other)) and len(name_ids(one)):
+                pairs.append(_rows(name_ids(one).join(key_ids(other), "id", join_type="inner")))
     name, key = np.hstack(pairs)
     return _only_keys(name, key, names, keys)
 

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import lmdb
+from lmdb.verify import VerifyError, verify
 
 from uniter.errors import UniterError
 
@@ -31,14 +32,21 @@ def open_database(folder: Path) -> Iterator[tuple[int, Iterator[tuple[str, bytes
     file = folder / DATA_FILE
     if not file.is_file():
         raise UniterError(f"{folder} has no {DATA_FILE}. Give the folder of an LMDB database.")
-    with _damage_reported(file), lmdb.open(str(folder), readonly=True, lock=False) as database:
-        size, count = file.stat().st_size, database.stat()["entries"]
-        # The file is mapped, so reading a page that it lacks would kill the process.
-        if size < (needed := (database.info()["last_pgno"] + 1) * database.stat()["psize"]):
-            raise UniterError(
-                f"{file} is cut off: it has {size:,} bytes, not {needed:,}. Copy it again."
-            )
-        yield count, _records(file, database)
+    # LMDB trusts its file: a page that is blank or missing would kill the process.
+    try:
+        if problems := verify(str(folder)):
+            raise _damaged(file, problems[0])
+        database = lmdb.open(str(folder), readonly=True, lock=False)
+    except VerifyError as error:
+        raise _damaged(file, error) from error
+    except lmdb.Error as error:
+        raise UniterError(f"{folder} cannot be opened ({error}). Is it given twice?") from error
+    with database:
+        size, statistics = file.stat().st_size, database.stat()
+        if size < (needed := (database.info()["last_pgno"] + 1) * statistics["psize"]):
+            raise _damaged(file, f"it has {size:,} bytes, not {needed:,}")
+        records = database.begin().cursor()
+        yield statistics["entries"], ((k.decode(errors="replace"), v) for k, v in records)
 
 
 @contextmanager
@@ -55,15 +63,5 @@ def decoding(place: str) -> Iterator[None]:
         ) from error
 
 
-def _records(file: Path, database: lmdb.Environment) -> Iterator[tuple[str, bytes]]:
-    with _damage_reported(file):
-        for key, value in database.begin().cursor():
-            yield key.decode(), value
-
-
-@contextmanager
-def _damage_reported(file: Path) -> Iterator[None]:
-    try:
-        yield
-    except (lmdb.Error, UnicodeDecodeError) as error:
-        raise UniterError(f"{file} is cut off or damaged ({error}). Copy it again.") from error
+def _damaged(file: Path, problem: object) -> UniterError:
+    return UniterError(f"{file} is cut off or damaged ({problem}). Copy it again.")
