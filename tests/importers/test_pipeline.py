@@ -1,7 +1,15 @@
-import pyarrow as pa
+import re
+import subprocess
+import sys
 
+import pyarrow as pa
+import pytest
+
+from uniter.cli.main import main
 from uniter.data.examples import open_examples
-from uniter.importers import Format, Selection, Summary, import_examples
+from uniter.data.store import FeatureStore
+from uniter.importers import FORMATS, Format, Selection, Summary, import_examples
+from uniter.importers.features import FEATURE_FORMATS
 
 
 def test_a_users_format_with_targets_and_image_pairs(write, tmp_path):
@@ -21,8 +29,53 @@ def test_a_users_format_with_targets_and_image_pairs(write, tmp_path):
 
 
 def test_unknown_format(refused):
-    assert "Choose from captions, coco, flickr" in refused("csv", "a.csv")
+    assert "Choose from captions, vqa, " in refused("csv", "a.csv")
 
 
 def test_columns_of_a_format_that_has_none(refused):
     assert "no columns to map" in refused("coco", "a.json", "--column", "image=url")
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("x_dev.csv", "val"),
+        ("Test.csv", "test"),
+        ("latest.csv", "train"),
+        ("val_test.csv", "train"),
+    ],
+)
+def test_a_files_name_gives_the_split_that_its_rows_lack(write, imported, name, split):
+    write(name, "image,caption\n1,a\n")
+    assert imported("captions", name)["split"] == [split]
+
+
+def test_help_lists_exactly_the_formats(capsys):
+    with pytest.raises(SystemExit):
+        main(["import", "--help"])
+    listed = re.findall(r"^  ([a-z][\w-]*(?:, [\w-]+)*)", capsys.readouterr().out, re.MULTILINE)
+    assert sorted(", ".join(listed).split(", ")) == sorted([*FORMATS, *FEATURE_FORMATS])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [("--help", {"pyarrow", "numpy"}), ("captions a.csv --out out", {"torch", "transformers"})],
+)
+def test_the_command_avoids_slow_imports(write, arguments, unwanted):
+    write("a.csv", "image,caption\n1,a\n")
+    command = [sys.executable, "-X", "importtime", "-m", "uniter", "import", *arguments.split()]
+    log = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    modules = set(re.findall(r"\| +(\w+)", log))
+    assert "uniter" in modules
+    assert not modules & unwanted
+
+
+def test_features_take_no_options(refused):
+    assert "takes no option but --out" in refused("npz", "folder", "--holdout", 0.1)
+
+
+def test_real_features(real_data, tmp_path, capsys):
+    source = real_data / "formats" / "bottom-up-tsv" / "train2014_obj36.tsv"
+    assert main(["import", "bottom-up-tsv", str(source), "--out", str(tmp_path)]) == 0
+    assert "10 images" in capsys.readouterr().out
+    assert len(FeatureStore(tmp_path).keys) == 10

@@ -68,3 +68,21 @@ def test_holdout_moves_whole_training_images_whatever_else_the_table_holds(write
 )
 def test_bad_options(refused, options, message):
     assert message in refused("captions", "a.csv", *options.split())
+
+
+def test_renamed_splits_take_part_in_the_holdout(write, imported, refused):
+    write("dev.csv", "image,caption\n" + "".join(f"{n},a\n" for n in range(30)))
+    write("test.csv", "image,caption\n30,a\n")
+    command = ["captions", "dev.csv", "test.csv", "--holdout", 0.3, "--rename-split"]
+    *dev, test = imported(*command, "dev=train")["split"]
+    assert (set(dev), test) == ({"train", "val"}, "test")
+    assert "no split 'extra' to rename" in refused(*command, "extra=train")
+
+
+def test_either_image_of_a_pair_counts(write, imported, refused):
+    write("b.csv", "left,right,sentence,label\n1,4,a,1\n5,2,b,0\n6,7,c,1\n")
+    lists = ["--split-file", "val=one", "--split-file", "test=two"]
+    assert imported("pairs", "b.csv", *lists)["split"] == ["val", "test", "unlisted"]
+    assert imported("pairs", "b.csv", "--exclude", "all")["text"] == ["c"]
+    write("b.csv", "left,right,sentence,label\n1,2,a,1\n")
+    assert "'1' with '2' is in both one and two" in refused("pairs", "b.csv", *lists)

@@ -1,37 +1,67 @@
-"""Turn annotation files into an example table."""
+"""Turn annotations into an example table, or ready features into a feature store."""
 
 import argparse
+from functools import partial
 from pathlib import Path
+
+from uniter.errors import UniterError
+
+# Written out, because importing the formats would slow down every command's --help.
+FORMATS_HELP = """\
+tables (CSV, TSV or JSON Lines), and their columns:
+  captions              image, caption
+  vqa                   image, question, answers
+  nlvr2, pairs          left, right, sentence, label; or the official files
+  snli-ve, entailment   image, hypothesis, label; or the official files
+  vcr, choices          image, question, answer_choices, rationale_choices,
+                        answer_label, rationale_label; or the official files
+  referring             image, text, box
+  classification        image, text, label
+  multilabel            image, text, labels
+  regression            image, text, value
+
+other official downloads:
+  coco                  captions_train2017.json
+  flickr                Flickr8k.token.txt
+  karpathy              dataset_coco.json
+  visual-genome         region_descriptions.json
+  img2dataset           tar shards, or their folder (Conceptual Captions, SBU)
+  vqa-v2                questions files, and their annotations files
+  refcoco               refs(unc).p or refs(umd).p, beside instances.json
+  mm-imdb               the folder with split.json and dataset/
+
+the original UNITER's text databases:
+  txt-db                captions
+  txt-db-vqa, txt-db-nlvr2, txt-db-snli-ve, txt-db-vcr, txt-db-refcoco
+
+ready features, which take no option but --out:
+  img-db                the original UNITER's image databases
+  npz                   folders from the original UNITER's extractor
+  bottom-up-tsv         bottom-up-attention TSV files
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog, parser.formatter_class = FORMATS_HELP, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
-    add("format", metavar="FORMAT", help="such as captions (any CSV, TSV or JSONL), coco or flickr")
-    add("sources", metavar="SOURCE", nargs="+", type=Path, help="annotation files")
-    add("--out", metavar="DIR", required=True, type=Path, help="the folder for examples.parquet")
-    add(
+    add_pairs = partial(add, action="append", default=[], type=_pair)
+    add("format", metavar="FORMAT", help="one of those listed below")
+    add("sources", metavar="SOURCE", nargs="+", type=Path, help="files or folders in that format")
+    add("--out", metavar="DIR", required=True, type=Path, help="the folder to write to")
+    add_pairs(
         "--column",
         metavar="NAME=HEADING",
-        action="append",
-        default=[],
-        type=_pair,
         help="the heading of a table's column, such as caption=alt_text; NAME= ignores a column",
     )
     add("--split", metavar="NAME", help="the split of every row (default: the source's, or train)")
-    add(
+    add_pairs(
         "--split-file",
         metavar="NAME=FILE",
-        action="append",
-        default=[],
-        type=_pair,
         help="a list of the images of one split; images in no list get the split `unlisted`",
     )
-    add(
+    add_pairs(
         "--rename-split",
         metavar="OLD=NEW",
-        action="append",
-        default=[],
-        type=_pair,
         help="give a split another name before --holdout, such as dev=train",
     )
     add(
@@ -54,25 +84,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from uniter.importers import Selection, import_examples
+    from uniter.importers import FORMATS, Selection, import_examples
+    from uniter.importers.features import FEATURE_FORMATS, import_features
 
+    format, sources, out = arguments.format, arguments.sources, arguments.out
     selection = Selection(
         split=arguments.split,
-        split_files=[(split, Path(file).expanduser()) for split, file in arguments.split_file],
+        split_files=tuple((split, Path(file).expanduser()) for split, file in arguments.split_file),
         renamed_splits=dict(arguments.rename_split),
         holdout=arguments.holdout,
-        exclude=arguments.exclude,
+        exclude=tuple(arguments.exclude),
         only_in=arguments.only_in,
     )
-    summary = import_examples(
-        arguments.format,
-        arguments.sources,
-        arguments.out,
-        selection,
-        columns=dict(arguments.column),
-        overwrite=arguments.overwrite,
-    )
-    print(f"Wrote {sum(summary.splits.values()):,} examples to {arguments.out}\n{summary}")
+    columns, overwrite = dict(arguments.column), arguments.overwrite
+    if format in FORMATS:
+        summary = import_examples(
+            format, sources, out, selection, columns=columns, overwrite=overwrite
+        )
+        print(f"Wrote {sum(summary.splits.values()):,} examples to {out}\n{summary}")
+    elif format not in FEATURE_FORMATS:
+        names = ", ".join([*FORMATS, *FEATURE_FORMATS])
+        raise UniterError(f"There is no format {format!r}. Choose from {names}.")
+    elif columns or overwrite or selection != Selection():
+        raise UniterError(f"{format} holds features, and takes no option but --out.")
+    else:
+        print(import_features(format, sources, out))
 
 
 def _pair(argument: str) -> tuple[str, str]:

@@ -14,6 +14,7 @@ from uniter.errors import UniterError
 from uniter.files import atomic, check_format_version, sha256
 
 FORMAT_VERSION = 1
+VECTOR_PREFIX = "vectors/"
 FILE_NAME = "examples.parquet"
 ROWS_PER_BATCH = 65_536
 

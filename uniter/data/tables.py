@@ -126,10 +126,10 @@ def _json_rows(path: Path, lines: Lines, finder: _ColumnFinder) -> Rows:
 
 
 def as_text(value: Any) -> Any:
-    """A JSON value as a table's cell would hold it. Lists and objects stay as they are."""
+    """A JSON value as a table's cell would hold it. Other values, such as lists, stay as is."""
     if isinstance(value, str):
         return value.strip()
-    if isinstance(value, list | dict):
+    if not isinstance(value, int | float | None):
         return value
     # pandas writes whole numbers as 12.0 when their column has gaps.
     if isinstance(value, float) and value.is_integer():

@@ -25,7 +25,7 @@ class Format:
         read: given a source and the user's column mapping, yields examples and notes. An example
             has `text`, `images` and its targets. If the source gives them, it has `id`, `split`
             and `true_boxes`: x1, y1, x2, y2 in pixels of each object in its first image.
-        targets: the type of each target column. The first is null in unlabelled examples.
+        targets: the type of each target column.
         split_files: given a source, the official lists of images found beside it, by split.
         has_columns: whether a column mapping means anything to `read`.
         joins_sources: whether `read` is called once, with the other sources as further arguments.

@@ -1,9 +1,7 @@
 """One import: read the sources, apply the selection, write the example table."""
 
-import logging
 import mmap
 import tempfile
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,12 +11,11 @@ import pyarrow as pa
 from uniter.data.examples import examples_schema, to_batches, write_batches
 from uniter.errors import UniterError
 from uniter.importers.format import Format
+from uniter.importers.labels import review_labels
 from uniter.importers.registry import FORMATS
 from uniter.importers.selection import Selection, Selector
 from uniter.importers.sources import Sources
 from uniter.importers.summary import Summary
-
-logger = logging.getLogger(__name__)
 
 
 def import_examples(
@@ -58,16 +55,8 @@ def import_examples(
     selected = (batch.filter(batch["kept"]).drop_columns("kept") for batch in batches)
     counts = write_batches(out, selected, schema, overwrite)
     boxes = rows.write_boxes(out / "boxes.jsonl")
-
-    unlabelled = Counter[str]()
-    if label := next(iter(format.targets), None):
-        unlabelled.update(splits.filter(kept & examples[label].is_null().to_numpy()).to_pylist())
-        for split in ("train", "val"):
-            if unlabelled[split] == counts.get(split):
-                remedy = "Name its column with --column" if format.has_columns else "Give its file"
-                logger.warning("No %s example has a label. %s, if there is one.", split, remedy)
     left_out = int(excluded.sum()), int(featureless.sum())
-    return Summary(counts, *left_out, dict(unlabelled), dict(rows.notes), boxes)
+    return Summary(counts, *left_out, review_labels(examples, kept), dict(rows.notes), boxes)
 
 
 def _staged(batches: Iterable[pa.RecordBatch], schema: pa.Schema, out: Path) -> pa.Table:

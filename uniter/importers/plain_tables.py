@@ -36,7 +36,7 @@ def read_rows(
     first = None
     for number, cells in read_table(path, [*columns, SPLIT], mapping):
         row = Record(f"{path}, line {number}", cells)
-        given = {name: row.text(name) for name in ("id", "split") if name in cells}
+        given: Example = {name: row.text(name) for name in ("id", "split") if name in cells}
         first = given if first is None else first
         # A JSON line that lacks its split would otherwise end up in train.
         if uneven := given.keys() ^ first.keys():

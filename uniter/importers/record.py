@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from uniter.data.tables import as_text
@@ -34,6 +35,14 @@ class Record:
     def has(self, name: str) -> bool:
         return as_text(self.values.get(name)) != ""
 
+    def is_empty(self, name: str) -> bool:
+        """Unlike `has`, this requires the key."""
+        return as_text(self[name]) == ""
+
+    def is_list(self, name: str) -> bool:
+        value = self[name]
+        return isinstance(value, list) or bool(_STARTS_A_LIST.match(str(value)))
+
     def text(self, name: str) -> str:
         return self.checked_text(name, self[name])
 
@@ -59,7 +68,7 @@ class Record:
         value = as_text(self[name])
         if isinstance(value, list):
             return value
-        if isinstance(value, str) and not _STARTS_A_LIST.match(value):
+        if isinstance(value, str) and not self.is_list(name):
             return [item for item in value.split("|") if item.strip()]
         try:
             return json.loads(value)
@@ -72,12 +81,7 @@ class Record:
         return [self.checked_text(f"item in {name}", item) for item in self.items(name)]
 
     def numbers(self, name: str, count: int) -> list[float]:
-        if len(items := self.items(name)) != count:
-            raise self.error(
-                f"the {name} is {str(self[name])[:80]}. Give {count} numbers, as a JSON list or "
-                "with | between them."
-            )
-        return [self._number(f"item in {name}", item) for item in items]
+        return self.checked_numbers(name, self.items(name), count)
 
     def records(self, name: str) -> Iterator["Record"]:
         for number, item in enumerate(self.items(name)):
@@ -96,13 +100,19 @@ class Record:
             ) from error
         return text
 
+    def checked_numbers(self, name: str, items: Any, count: int) -> list[float]:
+        if not isinstance(items, list) or len(items) != count:
+            raise self.error(
+                f"the {name} is {str(items)[:80]}. Give {count} numbers, as a JSON list or with | "
+                "between them."
+            )
+        return [self._number(f"item in {name}", item) for item in items]
+
     def _number(self, name: str, value: Any) -> float:
         text = str(value) if isinstance(value, float) else self.checked_text(name, value)
-        try:
-            if math.isfinite(number := float(text)):
+        with suppress(ValueError):
+            if math.isfinite(number := float(text.replace("\N{MINUS SIGN}", "-"))):
                 return number
-        except ValueError:
-            pass
         raise self.error(
             f"the {name} is {text!r}. Write a finite number such as -1234.5: with a decimal "
             "point, and no comma, space or unit."

@@ -1,15 +1,44 @@
-"""The annotation formats by name."""
+"""The annotation formats by name. `uniter import --help` describes each."""
 
-from uniter.importers import captions, classification, coco, flickr, snli_ve, vqa
+from uniter.importers import (
+    captions,
+    classification,
+    coco,
+    flickr,
+    img2dataset,
+    karpathy,
+    mm_imdb,
+    nlvr2,
+    refcoco,
+    referring,
+    snli_ve,
+    txt_db,
+    vcr,
+    visual_genome,
+    vqa,
+    vqa_v2,
+)
 
 FORMATS = {
     "captions": captions.FORMAT,
-    "coco": coco.FORMAT,
-    "flickr": flickr.FORMAT,
     "vqa": vqa.FORMAT,
+    "nlvr2": nlvr2.FORMAT,
+    "pairs": nlvr2.FORMAT,
     "snli-ve": snli_ve.FORMAT,
     "entailment": snli_ve.FORMAT,
+    "vcr": vcr.FORMAT,
+    "choices": vcr.FORMAT,
+    "referring": referring.FORMAT,
     "classification": classification.SINGLE_LABEL,
     "multilabel": classification.MULTI_LABEL,
     "regression": classification.REGRESSION,
+    "coco": coco.FORMAT,
+    "flickr": flickr.FORMAT,
+    "karpathy": karpathy.FORMAT,
+    "visual-genome": visual_genome.FORMAT,
+    "img2dataset": img2dataset.FORMAT,
+    "vqa-v2": vqa_v2.FORMAT,
+    "refcoco": refcoco.FORMAT,
+    "mm-imdb": mm_imdb.FORMAT,
+    **txt_db.FORMATS,
 }

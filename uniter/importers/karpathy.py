@@ -1,0 +1,18 @@
+"""Karpathy's splits of COCO and Flickr, such as dataset_coco.json."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from uniter.importers.format import Example, Format
+from uniter.importers.json_arrays import read_array
+
+
+def read(path: Path, _: Mapping[str, str]) -> Iterator[Example]:
+    for image in read_array(path, "images"):
+        split = image.text("split").replace("restval", "train")
+        shared = {"images": [image.text("filename")], "split": split}
+        for sentence in image.records("sentences"):
+            yield shared | {"id": sentence.text("sentid"), "text": sentence.text("raw")}
+
+
+FORMAT = Format(read)

@@ -1,0 +1,34 @@
+"""MM-IMDb: a folder with split.json, and each film's plots and genres in dataset/ID.json."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from uniter.importers.classification import MULTI_LABEL
+from uniter.importers.format import Example, Format, Note
+from uniter.importers.json_arrays import read_object
+
+# Those that Arevalo et al. (2017) report on. The files have a few rare ones more.
+GENRES = frozenset(
+    "Action Adventure Animation Biography Comedy Crime Documentary Drama Family Fantasy Film-Noir "
+    "History Horror Music Musical Mystery Romance Sci-Fi Short Sport Thriller War Western".split()
+)
+
+
+def read(path: Path, _: Mapping[str, str]) -> Iterator[Example | Note]:
+    path = path / "split.json" if path.is_dir() else path
+    splits = read_object(path)
+    for split in splits.values:
+        for id_ in splits.texts(split):
+            film = read_object(path.parent / "dataset" / f"{id_}.json")
+            genres = film.texts("genres")
+            yield from (f"Films that lose the genre {g}" for g in genres if g not in GENRES)
+            yield {
+                "id": id_,
+                "text": film.checked_text("plot", max(film.texts("plot"), key=len, default="")),
+                "images": [f"{id_}.jpeg"],
+                "split": split,
+                "labels": [genre for genre in genres if genre in GENRES],
+            }
+
+
+FORMAT = Format(read, MULTI_LABEL.targets)
