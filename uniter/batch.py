@@ -5,7 +5,7 @@ shapes. Lengths are known on the host, so nothing here waits for a GPU.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -57,6 +57,7 @@ class Layout:
         starts, text_lengths, region_counts: [sequences]. A sequence's CLS is at its start.
         position_ids: [text].
         source: [tokens], each row's index in the text followed by the regions.
+        apart: segments under which text and regions do not attend to each other.
     """
 
     capacity: Capacity
@@ -66,6 +67,7 @@ class Layout:
     position_ids: Tensor
     source: Tensor
     segments: Segments
+    apart: Segments
 
     @classmethod
     def of(
@@ -74,6 +76,7 @@ class Layout:
         capacity = capacity or Capacity.holding(text_lengths, region_counts)
         lengths = text_lengths + region_counts
         text_rows, region_rows = packed_rows(text_lengths, region_counts)
+        halves = np.stack([text_lengths, region_counts], axis=1).ravel()
         source = np.zeros(capacity.tokens, np.int64)
         source[text_rows] = np.arange(len(text_rows))
         source[region_rows] = np.arange(len(region_rows)) + capacity.text
@@ -84,7 +87,8 @@ class Layout:
             region_counts=padded(region_counts, capacity.sequences),
             position_ids=padded(ranges(np.zeros_like(lengths), text_lengths), capacity.text),
             source=torch.from_numpy(source),
-            segments=_segments(lengths, capacity),
+            segments=_segments(lengths, capacity.sequences, capacity),
+            apart=_segments(halves, 2 * capacity.sequences, capacity),
         )
 
     def text(self, states: Tensor) -> tuple[Tensor, Tensor]:
@@ -103,6 +107,22 @@ class Layout:
 
 
 @dataclass(frozen=True)
+class Vectors:
+    """Sequences of ready vectors [B, T, d], and the mask [B, T] of their real steps."""
+
+    values: Tensor
+    mask: Tensor
+
+    @classmethod
+    def of(cls, given: Tensor | tuple[Tensor, Tensor]) -> Self:
+        """From one vector [B, d] each, from sequences without padding, or from both fields."""
+        if not isinstance(given, Tensor):
+            return cls(given[0], given[1].bool())
+        values = given[:, None] if given.ndim == 2 else given
+        return cls(values, values.new_ones(values.shape[:2], dtype=torch.bool))
+
+
+@dataclass(frozen=True)
 class PackedBatch:
     """The encoder's input.
 
@@ -111,6 +131,7 @@ class PackedBatch:
         region_features: [regions, feature_size], with masked regions still in place.
         region_boxes: [regions, 4], normalised x1, y1, x2, y2.
         region_type_ids, masked_regions: [regions].
+        vectors: a fusion's further inputs by name, with a row for each sequence.
     """
 
     layout: Layout
@@ -120,6 +141,7 @@ class PackedBatch:
     region_boxes: Tensor
     region_type_ids: Tensor
     masked_regions: Tensor
+    vectors: dict[str, Vectors] = field(default_factory=dict)
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -168,11 +190,11 @@ def to_device(value: T, device: torch.device | str) -> T:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
 
 
-def _segments(lengths: np.ndarray, capacity: Capacity) -> Segments:
+def _segments(lengths: np.ndarray, slots: int, capacity: Capacity) -> Segments:
     # Flash attention leaves rows outside every segment unwritten, and one NaN there would reach
     # the weights' gradients. So the padding is cut into segments too.
     longest = capacity.longest_text + capacity.longest_regions
-    count = capacity.sequences + -(-capacity.tokens // longest)
+    count = slots + -(-capacity.tokens // longest)
     padding_ends = lengths.sum() + longest * np.arange(1, count - len(lengths) + 1)
     offsets = np.concatenate([[0], np.cumsum(lengths), padding_ends]).clip(max=capacity.tokens)
     return Segments(torch.from_numpy(offsets).int(), np.diff(offsets), longest)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
-from uniter.data.corpus import Corpus, ExampleData
+from uniter.data.corpus import Corpus
+from uniter.data.example_data import ExampleData
 from uniter.data.examples import write_examples
 from uniter.errors import UniterError
 

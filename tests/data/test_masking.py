@@ -12,7 +12,9 @@ VOCABULARY = Vocabulary(cls=1, sep=2, mask=3, words=np.arange(10, 1000))
 
 def masked(texts):
     lengths = np.full(len(texts), texts.shape[1])
-    text = Text(texts.ravel(), 0 * texts.ravel(), lengths, starts_of(lengths) + 1, lengths - 2)
+    text = Text(
+        None, texts.ravel(), 0 * texts.ravel(), lengths, starts_of(lengths) + 1, lengths - 2
+    )
     return mask_words(text, VOCABULARY, np.random.default_rng(0))
 
 

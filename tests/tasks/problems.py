@@ -30,6 +30,8 @@ COLUMNS = {
     "answer_label": pa.int64(),
     "rationale_label": pa.int64(),
     "box": pa.list_(pa.float64()),
+    "vectors/noise": pa.list_(pa.float32()),
+    "vectors/sound": pa.list_(pa.list_(pa.float32())),
 }
 LABELS = ("answers", "label", "labels", "value", "answer_label", "rationale_label", "box")
 
@@ -91,6 +93,13 @@ class Problems:
         image = number % IMAGES
         split = {0: "test", 1: "val"}.get(image % 6, "train")
         row = {"id": str(number + 1), "images": [f"{image}.jpg"], "split": split}
+        # Far from 0 and 1, as real measurements are. Only `sound` tells the colour.
+        rng = np.random.default_rng(number)
+        steps = np.eye(4)[self.colours[image]] + rng.normal(0, 0.1, (1 + number % 3, 4))
+        row |= {
+            "vectors/noise": rng.normal(0, 50, 3).tolist(),
+            "vectors/sound": (900 + steps).tolist(),
+        }
         return row | getattr(self, f"_{task.replace('-', '_')}")(
             image, COLOURS[self.colours[image]]
         )

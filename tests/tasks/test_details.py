@@ -151,7 +151,9 @@ def test_negatives_are_never_true_pairs_and_mining_keeps_the_hardest(build):
     found = runner.outputs(to_device(candidates.packs, model.device))
     offered = found["output"][found["example"].argsort()].reshape(5, 2, 20)
     [pack] = to_device(candidates.then(found).packs, model.device)
-    kept = runner.call("logits", pack.batch)[:25].view(5, 5)[:, 1:].cpu().numpy()
+    kept = (
+        runner.call("logits", runner.call("embed", pack.batch))[:25].view(5, 5)[:, 1:].cpu().numpy()
+    )
     np.testing.assert_allclose(kept.reshape(5, 2, 2), -np.sort(-offered)[..., :2], atol=1e-5)
 
     examples, images = np.arange(len(task.corpus)), task.corpus.images[:, 0]

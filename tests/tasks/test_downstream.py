@@ -44,7 +44,7 @@ def trained(problems, tmp_path_factory):
         def score(split):
             data = problems.folder / task, problems.folder / "features"
             out = folder / case / split
-            return evaluate(folder / case / "model", *data, split, out, precision="fp32")
+            return evaluate(folder / case / "model", *data, split, out=out, precision="fp32")
 
         return folder / case, score
 

@@ -4,7 +4,7 @@ from uniter.errors import UniterError
 from uniter.presets import CONFIGS
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
-from uniter.train.loop import learning_rate
+from uniter.train.loop import schedule
 
 MINIMAL = "output: out\nsteps: 10\ndata:\n  coco: {examples: e, features: f}\n"
 
@@ -76,6 +76,9 @@ def test_presets_are_valid(preset):
 
 def test_learning_rate_warms_up_then_decays(load):
     config = load("optimizer={learning_rate: 1, warmup: 0.2}")
-    rates = [learning_rate(config, number) for number in range(1, 11)]
+    rates = [schedule(config, number)[0] for number in range(1, 11)]
     assert rates == pytest.approx([1 / 2, *(k / 9 for k in range(9, 0, -1))])
-    assert learning_rate(load("steps=1"), 1) == 5e-5
+    assert schedule(load("steps=1"), 1) == (5e-5, 0)
+    rates, stages = zip(*(schedule(config, n, stages=3) for n in range(1, 11)), strict=True)
+    assert stages == (0, 0, 0, 0, 1, 1, 1, 2, 2, 2)
+    assert rates[3:7] == pytest.approx([1 / 4, 1, 2 / 3, 1 / 3])

@@ -23,7 +23,7 @@ def cut(usage: np.ndarray, ranks: int, limit: np.ndarray, at_least: int = 1) -> 
         raise ValueError(f"One example takes {usage.max(0)}, more than a whole pack: {limit}")
     middles = np.cumsum(usage[:, 0]) - usage[:, 0] / 2
     total = usage.sum(0)
-    for packs in count(max(at_least, int(np.ceil((total / limit / ranks).max())))):
+    for packs in count(max(at_least, int(np.ceil((total / limit.clip(min=1) / ranks).max())))):
         bounds = np.searchsorted(middles, np.linspace(0, total[0], ranks * packs + 1))
         if (_held(usage, bounds) <= limit).all():
             break

@@ -34,7 +34,7 @@ class PairStream:
         if mismatch:
             check_has_negatives(corpus)
         self.corpus, self._mismatch, self._seed = corpus, mismatch, seed
-        self._order = ExampleOrder(corpus.images[:, 0], [*seed, 1])
+        self._order = ExampleOrder(corpus.image_ids, [*seed, 1])
         self._round = lru_cache(maxsize=1)(self._deal_round)
 
     def take(self, start: int, count: int) -> Pairs:
@@ -56,7 +56,7 @@ class PairStream:
 
 
 def check_has_negatives(corpus: Corpus) -> None:
-    if corpus.images[0, 0] == corpus.images[-1, 0]:
+    if corpus.image_ids[0] == corpus.image_ids[-1]:
         raise UniterError(
             f"A split of {corpus.data.path} has only one image, so no caption can be shown with a "
             "wrong one. Give it two or more."

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uniter.batch import Capacity, Layout, PackedBatch, padded, ranges
-from uniter.data.corpus import Text
+from uniter.batch import Capacity, Layout, PackedBatch, Vectors, padded, ranges
+from uniter.data.corpus import Corpus, Text
 from uniter.data.store.format import DTYPES
 from uniter.data.store.union import StoreUnion
 
@@ -23,25 +23,37 @@ class Sequences:
         text_lengths: [sequences].
         images, image_types: [sequences, images of each]. Images are rows of the store.
         masked_regions: [regions], end to end.
+        vector_owners: [sequences, vectors], the example that gives each of the corpus's vectors.
     """
 
-    store: StoreUnion
+    corpus: Corpus
     input_ids: np.ndarray
     token_type_ids: np.ndarray
     text_lengths: np.ndarray
     images: np.ndarray
     image_types: np.ndarray
     masked_regions: np.ndarray
+    vector_owners: np.ndarray
 
     @classmethod
     def of(
-        cls, store: StoreUnion, text: Text, images: np.ndarray, image_types: np.ndarray | int = 1
+        cls, corpus: Corpus, text: Text, images: np.ndarray, image_types: np.ndarray | int = 1
     ) -> Self:
-        types = np.broadcast_to(image_types, images.shape)
-        unmasked = np.zeros(store.counts[images].sum(), bool)
+        """Each sequence has the vectors of the example whose text it has."""
         return cls(
-            store, text.input_ids, text.token_type_ids, text.lengths, images, types, unmasked
+            corpus,
+            text.input_ids,
+            text.token_type_ids,
+            text.lengths,
+            images,
+            np.broadcast_to(image_types, images.shape),
+            masked_regions=np.zeros(corpus.store.counts[images].sum(), bool),
+            vector_owners=text.examples[:, None].repeat(len(corpus.vectors), axis=1),
         )
+
+    @property
+    def store(self) -> StoreUnion:
+        return self.corpus.store
 
     @cached_property
     def region_counts(self) -> np.ndarray:
@@ -54,13 +66,14 @@ class Sequences:
     def part(self, which: slice) -> Self:
         text = span(self.text_lengths, which)
         return type(self)(
-            self.store,
+            self.corpus,
             self.input_ids[text],
             self.token_type_ids[text],
             self.text_lengths[which],
             self.images[which],
             self.image_types[which],
             self.masked_regions[span(self.region_counts, which)],
+            self.vector_owners[which],
         )
 
     def read(self, capacity: Capacity) -> PackedBatch:
@@ -74,7 +87,12 @@ class Sequences:
             region_boxes=self._join("boxes", self._views("boxes"), regions),
             region_type_ids=padded(region_types, regions),
             masked_regions=padded(self.masked_regions, regions),
+            vectors=self.read_vectors(capacity.sequences),
         )
+
+    def read_vectors(self, rows: int) -> dict[str, Vectors]:
+        columns = zip(self.corpus.vectors.items(), self.vector_owners.T, strict=True)
+        return {name: column.take(owners, rows) for (name, column), owners in columns}
 
     def read_masked(self, name: str, rows: int) -> Tensor:
         """[rows, ...]: the store's array `name` for the masked regions alone, then zeros."""

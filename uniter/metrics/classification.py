@@ -23,7 +23,7 @@ def multi_label_scores(
     tables = [binarizer.transform(side) for side in (true, predicted)]
     for table in tables:
         table.resize(len(true), len(used) + 2)
-    return _f1(*tables, averages=("micro", "macro", "weighted", "samples"), labels=used)
+    return _f1(tables[0], tables[1], ("micro", "macro", "weighted", "samples"), labels=used)
 
 
 def regression_scores(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:

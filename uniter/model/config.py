@@ -20,6 +20,7 @@ class UniterConfig(PreTrainedConfig):
         num_region_classes: the detector's classes, with the background as class 0.
         detector: the identity of the detector whose features the model was trained on, if known.
         task: a finetuned model's task: its `name`, and its settings.
+        fusion: if set, what takes the place of the task's head. See docs/fusion.md.
     """
 
     model_type = "uniter"
@@ -40,6 +41,7 @@ class UniterConfig(PreTrainedConfig):
     num_region_classes: int = 1601
     detector: dict[str, Any] | None = None
     task: dict[str, Any] | None = None
+    fusion: dict[str, Any] | None = None
     tie_word_embeddings: bool = True
     format_version: int = FORMAT_VERSION
 
@@ -52,6 +54,19 @@ class UniterConfig(PreTrainedConfig):
     def own_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
         """Those of another config's fields, such as BERT's, that mean something here."""
         return {key: fields[key] for key in UniterConfig.__annotations__ if key in fields}
+
+    @property
+    def labels(self) -> list[str]:
+        names = {int(number): name for number, name in (self.id2label or {}).items()}
+        return [names[number] for number in range(len(names))]
+
+    @property
+    def has_encoder(self) -> bool:
+        return (self.fusion or {}).get("states", "joint") is not None
+
+    @property
+    def vector_names(self) -> tuple[str, ...]:
+        return tuple(each["name"] for each in (self.fusion or {}).get("vectors", []))
 
     @property
     def head_size(self) -> int:

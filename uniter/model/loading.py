@@ -24,6 +24,18 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     config_class = UniterConfig
     base_model_prefix = "uniter"
+    config: UniterConfig
+
+    @property
+    def stages(self) -> int:
+        """Training runs through this many stages, and each parameter trains in one of them."""
+        return 1
+
+    def stage_of(self, parameter: str) -> int:
+        return 0
+
+    def enter_stage(self, stage: int) -> None:
+        pass
 
     @classmethod
     def from_pretrained(  # type: ignore[override]
@@ -61,16 +73,18 @@ class UniterPreTrainedModel(PreTrainedModel):
     ) -> Any:
         """The modules `afresh` get new weights, whatever the checkpoint holds."""
         source, afresh = checkpoint.source, tuple(afresh)
+        # The original stores fp16, which is no format to go on training in.
+        options.setdefault("dtype", config.dtype or "float32")
         with _without_load_report():
-            model, info = super().from_pretrained(
+            loaded: Any = super().from_pretrained(
                 None,
                 config=config,
                 state_dict=checkpoint.without(*afresh).tensors,
-                # The original stores fp16, which is no format to go on training in.
-                **{"dtype": config.dtype or "float32"} | options,
+                **options,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
             )
+        model, info = loaded
         if info["mismatched_keys"] and not ignore_mismatched_sizes:
             key, stored, wanted = min(info["mismatched_keys"])
             raise UniterError(

@@ -78,8 +78,12 @@ class UniterModel(UniterPreTrainedModel):
 
     def encode(self, batch: PackedBatch, rows: Tensor | None = None) -> Tensor:
         """The final states [tokens, H] of a packed batch; only those of `rows`, if given."""
+        return self.encoder(self.embed(batch), batch.layout, rows)
+
+    def embed(self, batch: PackedBatch) -> Tensor:
+        """The encoder's input [tokens, H]."""
         embeddings = torch.cat([self.embed_text(batch), self.embed_regions(batch)])
-        return self.encoder(embeddings.index_select(0, batch.layout.source), batch.layout, rows)
+        return embeddings.index_select(0, batch.layout.source)
 
     def embed_text(self, batch: PackedBatch) -> Tensor:
         return self.embeddings(batch.input_ids, batch.layout.position_ids, batch.token_type_ids)

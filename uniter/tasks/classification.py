@@ -2,25 +2,27 @@
 
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import pyarrow.compute as pc
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniter.batch import ranges, starts_of
-from uniter.data.corpus import ExampleData
+from uniter.batch import Layout, ranges, starts_of
+from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.metrics.classification import multi_label_scores, regression_scores, single_label_scores
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
+from uniter.settings import Probability
+from uniter.tasks.finetuning.fusion_head import Link
 from uniter.tasks.finetuning.labels import label_fields, label_numbers
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import write_json_lines
-from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
 
-THRESHOLD = 0.5
+LINKS: dict[str | None, Link] = {"regression": "identity", "multi_label_classification": "sigmoid"}
 
 
 class UniterForClassification(UniterForTask):
@@ -32,12 +34,18 @@ class UniterForClassification(UniterForTask):
 
     head_modules = ("classifier",)
 
+    def __init__(self, config: UniterConfig) -> None:
+        self.link = LINKS.get(config.problem_type, "softmax")
+        super().__init__(config)
+
     def build_head(self, config: UniterConfig) -> None:
-        self.classifier = mlp(config, 2 * config.hidden_size, config.num_labels)
+        self.classifier = mlp(config, 2 * config.hidden_size, self.outputs)
 
     def head(self, pooled: Tensor) -> Tensor:
-        mean, deviation = self.settings.get("mean", 0), self.settings.get("deviation", 1)
-        return self.classifier(pooled).float() * deviation + mean
+        return self.classifier(pooled)
+
+    def arrange(self, outputs: Tensor, layout: Layout) -> Tensor:
+        return outputs * self.settings.get("deviation", 1) + self.settings.get("mean", 0)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         match self.config.problem_type:
@@ -63,7 +71,7 @@ class UniterForClassification(UniterForTask):
 
 
 class Classification(DownstreamTask):
-    model_class: Any = UniterForClassification
+    model_class: ClassVar[type[UniterForTask]] = UniterForClassification
     label_column = "label"
     metrics = dict.fromkeys(["accuracy", "macro_f1", "weighted_f1", "micro_f1"], 1)
 
@@ -76,6 +84,9 @@ class Classification(DownstreamTask):
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
         return self._numbers[examples]
+
+    def label_sets(self, examples: np.ndarray) -> list[list[str]]:
+        return [[label] for label in self.values("label", examples)]
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
         return single_label_scores(self.values("label", examples), self.predicted(outputs))
@@ -94,7 +105,12 @@ class Classification(DownstreamTask):
         return label_numbers(self.corpus, labels, self.label_names, np.arange(len(labels)))
 
 
+class MultiLabelSettings(TaskSettings):
+    threshold: Probability = 0.5
+
+
 class MultiLabel(DownstreamTask):
+    Settings = MultiLabelSettings
     model_class = UniterForClassification
     label_column = "labels"
     metrics = dict.fromkeys(["micro_f1", "macro_f1", "weighted_f1", "samples_f1"], 1)
@@ -125,8 +141,11 @@ class MultiLabel(DownstreamTask):
         )
         return write_json_lines(folder / "predictions.jsonl", rows)
 
+    def label_sets(self, examples: np.ndarray) -> list[list[str]]:
+        return self.values("labels", examples)
+
     def _chosen(self, probabilities: np.ndarray) -> dict[str, float]:
-        chosen = np.flatnonzero(probabilities > THRESHOLD)
+        chosen = np.flatnonzero(probabilities > self.settings.threshold)
         return {self.label_names[number]: float(probabilities[number]) for number in chosen}
 
     @cached_property

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uniter.batch import PackedBatch
-from uniter.data.corpus import ExampleData, Needs
+from uniter.batch import Layout
+from uniter.data.example_data import ExampleData, Needs
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
@@ -24,11 +24,12 @@ from uniter.tasks.finetuning.predictions import write_csv
 from uniter.tasks.finetuning.task import TaskSettings
 
 LABELS = ("False", "True")
+DEFAULT_VARIANT: Final = "pair-attn"
 IMAGE_TYPES = np.array([1, 2])  # left, right
 
 
 class Nlvr2Settings(TaskSettings):
-    variant: Literal["triplet", "pair", "pair-attn"] = "pair-attn"
+    variant: Literal["triplet", "pair", "pair-attn"] = DEFAULT_VARIANT
 
 
 class CrossAttention(nn.Module):
@@ -71,6 +72,13 @@ class UniterForNlvr2(UniterForTask):
     """
 
     head_modules = ("nlvr2_output", "attn1", "attn2", "fc", "attn_pool")
+    modalities = ("text", "left", "right")
+
+    def __init__(self, config: UniterConfig) -> None:
+        self.variant = (config.task or {}).get("variant", DEFAULT_VARIANT)
+        if config.fusion and self.variant == "triplet":
+            raise UniterError("A fusion reads each image on its own. Set task.variant=pair.")
+        super().__init__(config)
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -85,7 +93,6 @@ class UniterForNlvr2(UniterForTask):
 
     def build_head(self, config: UniterConfig) -> None:
         width = config.hidden_size
-        self.variant = self.settings.get("variant", Nlvr2Settings.model_fields["variant"].default)
         self.nlvr2_output = nn.Linear(width if self.variant == "triplet" else 2 * width, 2)
         if self.variant == "pair-attn":
             self.attn1, self.attn2 = CrossAttention(config), CrossAttention(config)
@@ -103,10 +110,14 @@ class UniterForNlvr2(UniterForTask):
     def head(self, pooled: Tensor) -> Tensor:
         return self.nlvr2_output(pooled.reshape(-1, self.nlvr2_output.in_features))
 
-    def logits(self, batch: PackedBatch) -> Tensor:
+    def pool(self, states: Tensor, layout: Layout) -> list[Tensor]:
+        text, regions = super().pool(states, layout)
+        return [(text[0::2] + text[1::2]) / 2, regions[0::2], regions[1::2]]
+
+    def read(self, states: Tensor, layout: Layout) -> Tensor:
         if self.variant != "pair-attn":
-            return super().logits(batch)
-        states, is_real = batch.layout.sequences(self.uniter.encode(batch))
+            return super().read(states, layout)
+        states, is_real = layout.sequences(self.uniter.encoder(states, layout))
         is_real[:, 0] = True  # a softmax over one of the pack's empty slots would be NaN
         left, right = states[0::2], states[1::2]
         attended = self.attn1(left, right, is_real[1::2]), self.attn2(right, left, is_real[0::2])
@@ -122,6 +133,7 @@ class Nlvr2(Classification):
     model_class = UniterForNlvr2
     needs = Needs(images=2)
     metrics = {"accuracy": 1, "consistency": 1}
+    needs_encoder = True
     structure = ("variant",)
 
     @classmethod
@@ -131,10 +143,10 @@ class Nlvr2(Classification):
     def sequences(self, examples: np.ndarray) -> Sequences:
         corpus, images = self.corpus, self.corpus.images[examples]
         if self.settings.variant == "triplet":
-            return Sequences.of(corpus.store, corpus.text(examples), images, IMAGE_TYPES)
+            return Sequences.of(corpus, corpus.text(examples), images, IMAGE_TYPES)
         types = np.tile(IMAGE_TYPES, len(examples))[:, None]
         text = corpus.text(examples.repeat(2))
-        return Sequences.of(corpus.store, text, images.reshape(-1, 1), types)
+        return Sequences.of(corpus, text, images.reshape(-1, 1), types)
 
     def longest(self) -> tuple[int, int]:
         text, both = super().longest()

@@ -48,7 +48,8 @@ class Draft:
     @property
     def usage(self) -> np.ndarray:
         sequences = self.sequences
-        sizes = [sequences.lengths, sequences.text_lengths, sequences.region_counts]
+        # A sequence of ready vectors alone has no tokens, but must count for something.
+        sizes = [sequences.lengths.clip(min=1), sequences.text_lengths, sequences.region_counts]
         columns = [size.reshape(-1, self.group).sum(1) for size in sizes]
         return np.stack([*columns, np.full_like(self.counts, self.group), self.counts], axis=1)
 
@@ -73,7 +74,7 @@ class Packer:
         """Size the packs from a sample of the steps that `draft` gives. Returns their `limit`."""
         text, regions = self.longest = longest
         first = draft(0)
-        one = first.group * np.array([text + regions, text, regions, 1, 0])
+        one = first.group * np.array([max(text + regions, 1), text, regions, 1, 0])
         one[4] = 1 if first.is_per_example else max(longest)
         self._check_fits(one[0])
         # One step from each of the first rounds: steps of one round are too much alike.
@@ -112,7 +113,8 @@ class Packer:
             size = max(len(rows), 1)
         else:
             tokens, text, regions, slots, size = self.limit.tolist()
-            capacity = Capacity(tokens, text, regions, slots, *self.longest)
+            sizes = (tokens, text, regions, slots, *self.longest)
+            capacity = Capacity(*(max(each, 1) for each in sizes))
         if isinstance(draft.labels, str):
             labels = sequences.read_masked(draft.labels, size)
         else:

@@ -11,13 +11,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from uniter.batch import PackedBatch
+from uniter.batch import Layout
 from uniter.files import write_json
 from uniter.metrics.boxes import iou
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
-from uniter.model.padding import PaddedInputs
+from uniter.tasks.finetuning.fusion_head import masked_mean
 from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
 from uniter.tasks.finetuning.predictions import number_or_text
 from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
@@ -45,6 +45,7 @@ class UniterForReferringExpressions(UniterForTask):
     """
 
     head_modules = ("re_output",)
+    outputs, link = 1, "identity"
 
     @classmethod
     def original_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -56,15 +57,32 @@ class UniterForReferringExpressions(UniterForTask):
             mlp(config, width, 1) if self.settings.get("mlp") == 2 else nn.Linear(width, 1)
         )
 
-    def logits(self, batch: PackedBatch) -> Tensor:
-        scores, is_real = batch.layout.regions(self.re_output(self.uniter.encode(batch)))
-        return scores[..., 0].float().masked_fill(~is_real, PADDING_SCORE)
+    def read(self, states: Tensor, layout: Layout) -> Tensor:
+        return layout.regions(self.re_output(self.uniter.encoder(states, layout)))[0].flatten(0, 1)
+
+    def pool(self, states: Tensor, layout: Layout) -> list[Tensor]:
+        """A fusion joins the text with each region in turn."""
+        text, (regions, _) = masked_mean(*layout.text(states)), layout.regions(states)
+        return [text[:, None].expand_as(regions).flatten(0, 1), regions.flatten(0, 1)]
+
+    def arrange(self, outputs: Tensor, layout: Layout) -> Tensor:
+        scores = outputs.view(len(layout.starts), -1)
+        slots = torch.arange(scores.shape[1], device=scores.device)
+        return scores.masked_fill(slots >= layout.region_counts[:, None], PADDING_SCORE)
 
     def forward(self, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> TaskOutput:
-        inputs = PaddedInputs.pack(self.config, *args, **kwargs)
-        scores = inputs.regions.unpack(self.re_output(self.uniter.encode(inputs.batch)))
-        logits = scores[..., 0].float().masked_fill(~inputs.regions.mask, PADDING_SCORE)
-        return self.output(logits, labels)
+        """Packing closes any gaps in `region_mask`, so labels and logits are moved to match."""
+        names = ("input_ids", "attention_mask", "region_features", "region_boxes", "region_mask")
+        given = dict(zip(names, args, strict=False)) | kwargs
+        if (mask := given.get("region_mask")) is None:
+            return super().forward(*args, labels=labels, **kwargs)
+        places = (mask.bool().cumsum(1) - 1).clamp(min=0)
+        if labels is not None:
+            moved = places.gather(1, labels.view(len(places), -1).clamp(min=0)).view_as(labels)
+            labels = torch.where(labels == HARDEST, labels, moved)
+        out = super().forward(*args, labels=labels, **kwargs)
+        logits = out["logits"].gather(1, places).masked_fill(~mask.bool(), PADDING_SCORE)
+        return TaskOutput(out.loss, logits)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if labels.ndim == 1:
@@ -85,6 +103,7 @@ class Referring(DownstreamTask):
     Settings = ReferringSettings
     model_class = UniterForReferringExpressions
     label_column = "box"
+    needs_encoder = True
     structure = ("mlp",)
 
     def loss_weight(self, examples_per_step: int) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniter.data.corpus import ExampleData
+from uniter.data.example_data import ExampleData
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.classification import Classification
 from uniter.tasks.finetuning.labels import label_fields

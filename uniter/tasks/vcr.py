@@ -9,7 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from uniter.data.corpus import NO_TEXT, Corpus, Needs
+from uniter.data.corpus import NO_TEXT, Corpus
+from uniter.data.example_data import Needs
 from uniter.data.sequences import Sequences
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
@@ -51,13 +52,14 @@ class UniterForVisualCommonsenseReasoning(UniterForTask):
     """Each row is one candidate. Logits are [B, 2], ranked by column 1; labels are 1 if right."""
 
     head_modules = ("vcr_output",)
+    outputs = 2
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
         return make_room(checkpoint)
 
     def build_head(self, config: UniterConfig) -> None:
-        self.vcr_output = mlp(config, 2 * config.hidden_size, 2, nn.ReLU)
+        self.vcr_output = mlp(config, 2 * config.hidden_size, self.outputs, nn.ReLU)
 
     def head(self, pooled: Tensor) -> Tensor:
         return self.vcr_output(pooled)
@@ -80,6 +82,7 @@ class Vcr(DownstreamTask):
         images=2,
         store_per_image=True,
     )
+    needs_encoder = True
     label_column = "answer_label"
     metrics = dict.fromkeys(["q_ar", "q_a", "qa_r"], 1)
 
@@ -130,7 +133,7 @@ class Vcr(DownstreamTask):
     def _sequences(self, examples: np.ndarray, candidates: np.ndarray) -> Sequences:
         corpus, owners = self.corpus, examples.repeat(candidates.shape[1])
         text = corpus.join(owners, CANDIDATES[candidates.ravel()], TYPES)
-        return Sequences.of(corpus.store, text, corpus.images[owners])
+        return Sequences.of(corpus, text, corpus.images[owners])
 
     @cached_property
     def _true(self) -> tuple[np.ndarray, np.ndarray]:

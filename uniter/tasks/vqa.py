@@ -15,7 +15,7 @@ from torch import Tensor
 from transformers import AutoModelForVisualQuestionAnswering
 
 from uniter.batch import ranges, starts_of
-from uniter.data.corpus import ExampleData
+from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.files import write_json
 from uniter.metrics.vqa import normalise_answer, vote_score, vqa_accuracy
@@ -35,6 +35,7 @@ class UniterForVisualQuestionAnswering(UniterForTask):
     """Logits and labels are [B, answers]; labels are scores from 0 to 1."""
 
     head_modules = ("vqa_output",)
+    link = "sigmoid"
 
     @classmethod
     def original_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -46,7 +47,7 @@ class UniterForVisualQuestionAnswering(UniterForTask):
         return label_fields([f"LABEL_{i}" for i in range(count)])
 
     def build_head(self, config: UniterConfig) -> None:
-        self.vqa_output = mlp(config, 2 * config.hidden_size, config.num_labels)
+        self.vqa_output = mlp(config, 2 * config.hidden_size, self.outputs)
 
     def head(self, pooled: Tensor) -> Tensor:
         return self.vqa_output(pooled)
@@ -113,6 +114,11 @@ class Vqa(DownstreamTask):
         labels = np.zeros((len(examples), len(self.label_names)), np.float32)
         labels[np.arange(len(examples)).repeat(counts[examples]), numbers[own]] = scores[own]
         return labels
+
+    def label_sets(self, examples: np.ndarray) -> list[list[str]]:
+        columns = (self.values(name, examples) for name in ("answers", "answer_scores"))
+        targets = map(_scores, *columns)
+        return [sorted(scores, key=scores.__getitem__, reverse=True)[:1] for scores in targets]
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
         columns = (

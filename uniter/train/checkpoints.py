@@ -21,7 +21,7 @@ STATE, WEIGHTS, MOMENTS = "state.json", "model.safetensors", "optimizer.safetens
 class Saver:
     """Writes a model's config and tokenizer with weights that come from the engine."""
 
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._config, self._tokenizer = copy.deepcopy(model.config), tokenizer
         self._config.architectures, self._config.dtype = [type(model).__name__], torch.float32
 
@@ -43,7 +43,8 @@ class Saver:
 
     def _write_model(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
         self._config.save_pretrained(folder)
-        self._tokenizer.save_pretrained(folder)
+        if self._tokenizer:
+            self._tokenizer.save_pretrained(folder)
         save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
 
 

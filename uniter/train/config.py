@@ -17,6 +17,7 @@ from pydantic import (
 from uniter.objectives import wra
 from uniter.ops.precision import Precision
 from uniter.settings import Location, Probability, Section
+from uniter.tasks.finetuning.fusion_head import FusionSettings
 from uniter.tasks.finetuning.task import TaskSettings
 from uniter.tasks.pretraining.source import Objective
 from uniter.tasks.registry import task_settings
@@ -56,12 +57,13 @@ class OptimizerSettings(Section):
 
 class DataSettings(Section):
     examples: Location
-    features: Annotated[list[Location], OneOrMore, Field(min_length=1)]
+    features: Annotated[list[Location], OneOrMore] = []
     train_split: Annotated[list[str], OneOrMore, Field(min_length=1)] = ["train"]
     validation_split: str | None = "val"
 
 
 class MixedDataSettings(DataSettings):
+    features: Annotated[list[Location], OneOrMore, Field(min_length=1)]
     format: Literal["captions", "vcr"] = "captions"
     mix: dict[Objective, NonNegativeFloat] = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1}
 
@@ -113,6 +115,7 @@ class FinetuneConfig(TrainConfig):
 
     task: Annotated[SerializeAsAny[TaskSettings], BeforeValidator(task_settings)]
     data: DataSettings
+    fusion: FusionSettings | None = None
     validate_every: NonNegativeInt = 500
     save_every: NonNegativeInt = 500
 

@@ -1,11 +1,16 @@
 """Finetuning from a config."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from uniter.data.corpus import Corpus, ExampleData
+from uniter.data.corpus import open_corpus
+from uniter.data.example_data import ExampleData
+from uniter.data.vectors import VectorColumn, vector_names
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.model import UniterForTask
@@ -32,38 +37,76 @@ def finetune(config: FinetuneConfig) -> Path:
 
 def build_finetuning(
     config: FinetuneConfig, world: World
-) -> tuple[UniterForTask, PreTrainedTokenizerBase, Finetuning]:
-    """A checkpoint that was finetuned for the same task keeps its head and its labels."""
+) -> tuple[UniterForTask, PreTrainedTokenizerBase | None, Finetuning]:
     torch.manual_seed(config.seed)
-    settings, task_class = config.task, TASKS[config.task.name]
-    model_class = task_class.model_class
-    checkpoint, tokenizer = load_start(config.model)
-    task_class.extend_tokenizer(tokenizer)
+    task_class, has_features = TASKS[config.task.name], bool(config.data.features)
+    if not has_features and (
+        task_class.needs_encoder or not (config.fusion or config.model.checkpoint)
+    ):
+        vectors = (
+            "" if task_class.needs_encoder else ", or set fusion.name to train on ready vectors"
+        )
+        raise UniterError(f"data.features is missing. Name a feature store{vectors}.")
+    checkpoint, tokenizer = load_start(config.model, has_features)
+    if tokenizer:
+        task_class.extend_tokenizer(tokenizer)
     data = ExampleData(config.data.examples, config.data.features, tokenizer, task_class.needs)
     rows = task_class.training_rows(data, config.data.train_split)
-
-    if trained_task(checkpoint) == settings.name and not config.model.new_head:
-        checkpoint = model_class.adapt(checkpoint)
-        settings = _with_structure_of(checkpoint, settings)
-    else:
-        checkpoint = model_class.adapt(checkpoint.without(*model_class.head_modules))
-        fields = task_class.new_head_fields(settings, data, rows)
-        checkpoint = checkpoint.with_fields(**{"task": None, "problem_type": None} | fields)
-    # A path would mean nothing wherever the model goes next.
-    own = {key: value for key, value in settings if not isinstance(value, Path)}
-    checkpoint = checkpoint.with_fields(task=(checkpoint.fields.get("task") or {}) | own)
-    stores = data.store.stores
+    checkpoint, settings = _with_head(checkpoint.without("region_classifier"), config, data, rows)
+    data.needs = replace(data.needs, vectors=checkpoint.config.vector_names)
     model = build_model(
-        model_class, checkpoint.without("region_classifier"), tokenizer, config.model, stores
+        task_class.model_class, checkpoint, tokenizer, config.model, data.store.stores
     )
 
     room = room_for_wordpieces(model.config, task_class.needs.texts_per_sequence)
     share = Share(world.rank, world.size, config.tokens_per_pack)
-    corpus = Corpus(data, rows, min(config.max_wordpieces, room))
+    corpus = open_corpus(data, rows, min(config.max_wordpieces, room))
     held_out = validation_corpus(data, config.data, room)
     validation = task_class(settings, model.config, held_out, share) if held_out else None
     training = task_class(settings, model.config, corpus, share)
     return model, tokenizer, Finetuning(training, validation, config.examples_per_step, config.seed)
+
+
+def _with_head(
+    checkpoint: Checkpoint, config: FinetuneConfig, data: ExampleData, rows: np.ndarray
+) -> tuple[Checkpoint, TaskSettings]:
+    """A checkpoint of the same task keeps its head and labels, unless another fusion is named."""
+    settings, task_class = config.task, TASKS[config.task.name]
+    model_class = task_class.model_class
+    fusion = _fusion_field(config, checkpoint, data, rows)
+    same_fusion = fusion is None or _design(fusion) == _design(checkpoint.config.fusion or {})
+    if trained_task(checkpoint) == settings.name and same_fusion and not config.model.new_head:
+        checkpoint = model_class.adapt(checkpoint)
+        settings = _with_structure_of(checkpoint, settings)
+    else:
+        checkpoint = model_class.adapt(checkpoint.without("fusion", *model_class.head_modules))
+        blank = {"task": None, "problem_type": None, "fusion": fusion}
+        checkpoint = checkpoint.with_fields(
+            **blank | task_class.new_head_fields(settings, data, rows)
+        )
+    # A path would mean nothing wherever the model goes next.
+    own = {key: value for key, value in settings if not isinstance(value, Path)}
+    return checkpoint.with_fields(task=(checkpoint.config.task or {}) | own), settings
+
+
+def _fusion_field(
+    config: FinetuneConfig, checkpoint: Checkpoint, data: ExampleData, rows: np.ndarray
+) -> dict[str, Any] | None:
+    if config.fusion is None:
+        return None
+    has_encoder = bool(config.data.features)
+    names = config.fusion.vectors or ([] if has_encoder else vector_names(data))
+    if not (has_encoder or names):
+        raise UniterError(
+            f"{data.path} has no ready vectors. Import some with `--vector`, or set data.features."
+        )
+    units = {name: VectorColumn(data, name, rows).units() for name in names}
+    return config.fusion.as_field(units, checkpoint.config.hidden_size if has_encoder else None)
+
+
+def _design(fusion: dict[str, Any]) -> dict[str, Any]:
+    """Without the vectors' units, which depend on the training data."""
+    return fusion | {"vectors": [each["name"] for each in fusion.get("vectors", [])]}
 
 
 def _with_structure_of(checkpoint: Checkpoint, settings: TaskSettings) -> TaskSettings:

@@ -4,10 +4,12 @@ import logging
 
 import numpy as np
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from uniter.batch import to_device
 from uniter.data.prefetch import prefetch
+from uniter.model.encoder import Encoder
+from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.attention import attention_path
 from uniter.tasks.task import Task
 from uniter.train.best import Best
@@ -23,8 +25,8 @@ logger = logging.getLogger(__name__)
 def train(
     config: TrainConfig,
     world: World,
-    model: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    model: UniterPreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
     task: Task,
 ) -> None:
     """Train from the newest checkpoint, if there is one, and save `OUTPUT/model`."""
@@ -39,8 +41,8 @@ def train(
                 if step.then:
                     step = to_device(step.then(engine.runner.outputs(step.packs)), world.device)
                 _seed_dropout(config.seed, number, world)
-                rate = learning_rate(config, number)
-                log.record(number, step, engine.step(step, rate))
+                rate, stage = schedule(config, number, model.stages)
+                log.record(number, step, engine.step(step, rate, stage))
 
                 validate = _due(number, config.validate_every) or number == config.steps
                 save = _due(number, config.save_every)
@@ -57,11 +59,17 @@ def train(
     logger.info("Saved the model in %s", output.model)
 
 
-def learning_rate(config: TrainConfig, number: int) -> float:
-    """Linear warm-up, then linear decay to zero just after the last step. Steps count from 1."""
-    warmup = max(round(config.optimizer.warmup * config.steps), 1)
-    share = min(number / warmup, (config.steps + 1 - number) / (config.steps + 1 - warmup))
-    return config.optimizer.learning_rate * share
+def schedule(config: TrainConfig, number: int, stages: int = 1) -> tuple[float, int]:
+    """The learning rate and the stage of a step, which counts from 1.
+
+    Stages share the steps equally. In each, the rate warms up linearly, then decays linearly to
+    reach zero just after the stage's last step.
+    """
+    stage = (number - 1) * stages // config.steps
+    start, end = (-(-config.steps * each // stages) for each in (stage, stage + 1))
+    warmup = max(round(config.optimizer.warmup * (end - start)), 1)
+    share = min((number - start) / warmup, (end + 1 - number) / (end - start + 1 - warmup))
+    return config.optimizer.learning_rate * share, stage
 
 
 def should_compile(config: TrainConfig, world: World) -> bool:
@@ -72,7 +80,7 @@ def should_compile(config: TrainConfig, world: World) -> bool:
 
 
 def _start(
-    config: TrainConfig, world: World, model: PreTrainedModel, output: Output
+    config: TrainConfig, world: World, model: UniterPreTrainedModel, output: Output
 ) -> tuple[Engine, int]:
     """The engine, and the number of steps already taken."""
     checkpoint = output.newest_checkpoint
@@ -82,21 +90,22 @@ def _start(
         for name, parameter in model.named_parameters():
             parameter.data.copy_(state.weights[name])
     engine = build_engine(world, model, config.optimizer)
-    if compiled := should_compile(config, world):
-        model.base_model.encoder.compile_blocks()
+    encoders = [module for module in model.modules() if isinstance(module, Encoder)]
+    if compiled := bool(encoders) and should_compile(config, world):
+        encoders[0].compile_blocks()
     if checkpoint:
         engine.restore(state)
 
     attention = attention_path(world.device, world.dtype, model.config.head_size)
     output.write_record(world, {"attention": attention, "compiled": compiled})
+    blocks = f"{attention} attention and {'compiled' if compiled else 'eager'} blocks"
     logger.info(
-        "Training on %d x %s in %s, %s, with %s attention and %s blocks",
+        "Training on %d x %s in %s, %s, with %s",
         world.size,
         world.device.type,
         world.precision,
         f"under ZeRO-{world.zero_stage}" if world.zero_stage else "without DeepSpeed",
-        attention,
-        "compiled" if compiled else "eager",
+        blocks if encoders else "no encoder",
     )
     return engine, int(checkpoint.name) if checkpoint else 0
 

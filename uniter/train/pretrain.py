@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from uniter.data.corpus import Corpus, ExampleData, Needs
+from uniter.data.corpus import Corpus
+from uniter.data.example_data import ExampleData, Needs
 from uniter.tasks import vcr
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.pretraining.task import DataSet, Pretraining
@@ -32,6 +33,7 @@ def build_pretraining(
 ) -> tuple[UniterForPreTraining, PreTrainedTokenizerBase, Pretraining]:
     torch.manual_seed(config.seed)
     checkpoint, tokenizer = load_start(config.model)
+    assert tokenizer
     if any(settings.format == "vcr" for settings in config.data.values()):
         checkpoint = vcr.make_room(checkpoint)
         vcr.Vcr.extend_tokenizer(tokenizer)
@@ -50,7 +52,7 @@ def build_pretraining(
         data.append(DataSet(name, training, validation, settings.mix))
 
     stores = [store for each in data for store in each.train.store.stores]
-    checkpoint = checkpoint.with_fields(task=None)
+    checkpoint = checkpoint.with_fields(task=None, fusion=None)
     model = build_model(UniterForPreTraining, checkpoint, tokenizer, config.model, stores)
     share = Share(world.rank, world.size, config.tokens_per_pack)
     task = Pretraining(

@@ -2,7 +2,8 @@
 
 import logging
 
-from uniter.data.corpus import Corpus, ExampleData
+from uniter.data.corpus import Corpus, open_corpus
+from uniter.data.example_data import ExampleData
 from uniter.data.examples import canonical_split
 from uniter.errors import UniterError
 from uniter.train.config import DataSettings
@@ -23,4 +24,4 @@ def validation_corpus(data: ExampleData, settings: DataSettings, room: int) -> C
             f"The split {split} of {data.path} is both trained and validated on. "
             "Name another validation_split, or null."
         )
-    return Corpus(data, data.rows(split), room)
+    return open_corpus(data, data.rows(split), room)

@@ -1,6 +1,6 @@
 """The weights and tokenizer that a run starts from, fitted to its features."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,53 +43,63 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     return tokenizer
 
 
-def load_start(settings: ModelSettings) -> tuple[Checkpoint, PreTrainedTokenizerBase]:
-    """From scratch, the checkpoint holds no tensors."""
-    if settings.from_scratch:
-        tokenizer = load_tokenizer(settings)
-        config = UniterConfig.from_preset(settings.preset, vocab_size=len(tokenizer))
-        return Checkpoint(settings.preset, {}, config.to_dict()), tokenizer
-    return Checkpoint.read(settings.checkpoint or _preset_bert(settings)), load_tokenizer(settings)
+def load_start(
+    settings: ModelSettings, has_features: bool = True
+) -> tuple[Checkpoint, PreTrainedTokenizerBase | None]:
+    """From scratch, the checkpoint holds no tensors. Without features there is no tokenizer."""
+    if settings.checkpoint or (has_features and not settings.from_scratch):
+        checkpoint = Checkpoint.read(settings.checkpoint or _preset_bert(settings))
+        if checkpoint.config.has_encoder != has_features:
+            need = "reads ready vectors alone, so give no" if has_features else "needs a"
+            raise UniterError(f"{checkpoint.source} {need} feature store.")
+        return checkpoint, load_tokenizer(settings) if has_features else None
+    tokenizer = load_tokenizer(settings) if has_features else None
+    sizes = {"vocab_size": len(tokenizer)} if tokenizer else {}
+    config = UniterConfig.from_preset(settings.preset, **sizes)
+    return Checkpoint(settings.preset, {}, config.to_dict()), tokenizer
 
 
 def build_model(
     model_class: type[Model],
     checkpoint: Checkpoint,
-    tokenizer: PreTrainedTokenizerBase,
+    tokenizer: PreTrainedTokenizerBase | None,
     settings: ModelSettings,
     stores: Sequence[FeatureStore],
-    afresh: Iterable[str] = (),
 ) -> Model:
-    """In float32. New weights, such as those of `afresh`, come from torch's global generator."""
-    if len(tokenizer) > checkpoint.config.vocab_size:
+    """In float32. New weights come from torch's global generator."""
+    if tokenizer and len(tokenizer) > checkpoint.config.vocab_size:
         raise UniterError(
             f"The tokenizer {tokenizer.name_or_path} has {len(tokenizer)} words, but "
             f"{checkpoint.source} has {checkpoint.config.vocab_size}. Name the one that it was "
             "trained with in model.tokenizer (or --tokenizer)."
         )
+    dropouts = dict.fromkeys(
+        ["hidden_dropout_prob", "attention_probs_dropout_prob"], settings.dropout
+    )
+    features = _feature_fields(checkpoint, stores, settings) if stores else {}
+    config = checkpoint.with_fields(**dropouts, **features, dtype="float32").config
+    if checkpoint.tensors:
+        afresh = DETECTOR_MODULES if settings.new_projection else ()
+        model = model_class.from_checkpoint(checkpoint, config, afresh)
+    else:
+        model = model_class(config)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad = not (settings.freeze_encoder and name.startswith("uniter."))
+    return model
+
+
+def _feature_fields(
+    checkpoint: Checkpoint, stores: Sequence[FeatureStore], settings: ModelSettings
+) -> dict[str, Any]:
     check_same_detector(stores)
     store = max(stores, key=lambda each: each.manifest.num_classes)
-    if settings.new_projection:
-        afresh = (*afresh, *DETECTOR_MODULES)
-    elif checkpoint.has("uniter.img_embeddings"):
+    if checkpoint.has("uniter.img_embeddings") and not settings.new_projection:
         _check_features(checkpoint, store, settings.allow_other_detector)
-
-    fields: dict[str, Any] = {
-        "hidden_dropout_prob": settings.dropout,
-        "attention_probs_dropout_prob": settings.dropout,
+    return {
         "detector": store.manifest.detector,
         "feature_size": store.manifest.feature_size,
         "num_region_classes": store.manifest.num_classes or checkpoint.config.num_region_classes,
-        "dtype": "float32",
     }
-    config = checkpoint.with_fields(**fields).config
-    if settings.from_scratch:
-        model = model_class(config)
-    else:
-        model = model_class.from_checkpoint(checkpoint, config, afresh)
-    if settings.freeze_encoder:
-        model.uniter.requires_grad_(False)
-    return model
 
 
 def room_for_wordpieces(config: UniterConfig, texts_per_sequence: int = 1) -> int:

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from uniter.data.store.format import Manifest
 from uniter.data.store.reader import FeatureStore
 from uniter.errors import UniterError
+
+NO_FEATURES = Manifest(detector={}, feature_size=0, num_classes=0)
 
 
 class StoreUnion:
@@ -17,10 +20,13 @@ class StoreUnion:
     """
 
     def __init__(self, stores: Sequence[FeatureStore]) -> None:
-        check_same_detector(stores)
+        if stores:
+            check_same_detector(stores)
         self.stores = stores
-        self.manifest = min((store.manifest for store in stores), key=lambda m: m.num_classes)
-        self.counts = np.concatenate([store.counts for store in stores]).astype(np.int64)
+        self.manifest = min(
+            (store.manifest for store in stores), key=lambda m: m.num_classes, default=NO_FEATURES
+        )
+        self.counts = np.concatenate([[], *(store.counts for store in stores)]).astype(np.int64)
         self.starts = np.cumsum([0, *map(len, stores[:-1])])
 
     def __str__(self) -> str:

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
-from uniter.data.corpus import Corpus, ExampleData, Needs
+from uniter.data.corpus import Corpus
+from uniter.data.example_data import ExampleData, Needs
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
@@ -45,6 +46,7 @@ class DownstreamTask:
         label_column: null where an example has no label. None if examples need none.
         metrics: those that may pick the best checkpoint, the default first, with 1 where higher is
             better and -1 where lower is.
+        needs_encoder: whether ready vectors alone cannot do the task.
         structure: the settings that decide the head's shape.
     """
 
@@ -53,6 +55,7 @@ class DownstreamTask:
     needs: ClassVar[Needs] = Needs()
     label_column: ClassVar[str | None]
     metrics: ClassVar[dict[str, int]] = {"accuracy": 1}
+    needs_encoder: ClassVar[bool] = False
     structure: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, settings: Any, config: UniterConfig, corpus: Corpus, share: Share) -> None:
@@ -90,7 +93,7 @@ class DownstreamTask:
     def sequences(self, examples: np.ndarray) -> Sequences:
         """As many for each example as for the others."""
         corpus = self.corpus
-        return Sequences.of(corpus.store, corpus.text(examples), corpus.images[examples])
+        return Sequences.of(corpus, corpus.text(examples), corpus.images[examples])
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
         """[examples, ...], as the model's `losses` takes them."""
@@ -103,6 +106,10 @@ class DownstreamTask:
     def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
         """For all examples, in the table's order. Returns the file."""
         raise NotImplementedError
+
+    def label_sets(self, examples: np.ndarray) -> list[list[str]]:
+        """For analyses that go by label: the labels of each of these labelled examples."""
+        return [["all"]] * len(examples)
 
     def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
         """A training step."""
@@ -145,4 +152,4 @@ class DownstreamTask:
 
     @cached_property
     def label_names(self) -> list[str]:
-        return [self.config.id2label[i] for i in range(self.config.num_labels)]
+        return self.config.labels

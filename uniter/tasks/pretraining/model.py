@@ -87,7 +87,9 @@ class UniterForPreTraining(UniterPreTrainedModel):
             soft_labels: [B, N, num_region_classes]. With `masked_regions`, gives "mrc", "mrc_kl".
             itm_labels: [B], 1 where caption and image match, else 0. Gives "itm" and "wra".
         """
-        inputs = PaddedInputs.pack(self.config, *args, **kwargs, masked_regions=masked_regions)
+        inputs = PaddedInputs.pack(
+            self.config, *args, **kwargs | {"masked_regions": masked_regions}
+        )
         targets = _padded_targets(inputs, labels, soft_labels, itm_labels, self.config)
         if masked_regions is None:
             del targets["mrfr"]
@@ -110,7 +112,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         return _summed_losses(self._predict(pack), pack.targets)
 
     def pack_outputs(self, pack: Pack) -> dict[str, Tensor]:
-        outputs = {}
+        outputs: dict[str, Tensor] = {}
         for name, prediction in self._predict(pack).items():
             target = pack.targets[name]
             rows = {"loss": LOSSES[name](prediction, target.labels)}

@@ -54,14 +54,14 @@ class Source:
         """Mask the pairs as the objective asks. `number` seeds the masks."""
         corpus, rng = self.corpus, np.random.default_rng([*self.seed, 4, number])
         text = corpus.text(pairs.examples)
-        sequences = Sequences.of(corpus.store, text, corpus.images[pairs.shown])
+        sequences = Sequences.of(corpus, text, corpus.images[pairs.shown])
         if self.objective == "itm":
             return Draft.per_example(sequences, (pairs.shown == pairs.examples).astype(np.int64))
 
         text_rows, region_rows = packed_rows(text.lengths, sequences.region_counts)
         labels: np.ndarray | str
         if self.objective == "mlm":
-            corrupted, chosen = mask_words(text, corpus.vocabulary, rng)
+            corrupted, chosen = mask_words(text, corpus.data.vocabulary, rng)
             sequences = replace(sequences, input_ids=corrupted)
             rows, labels = text_rows[chosen], text.input_ids[chosen]
         else:

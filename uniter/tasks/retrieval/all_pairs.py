@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from uniter.data.corpus import Corpus
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.files import atomic
+from uniter.tasks.finetuning.model import Embedded
 from uniter.tasks.task import Runner, Share
 
 IMAGES_PER_CHUNK = 16
@@ -32,7 +34,7 @@ class AllPairs:
     def __init__(self, corpus: Corpus, runner: Runner, share: Share) -> None:
         self._corpus, self._runner, self._share = corpus, runner, share
         _, self.firsts, self.owners = np.unique(
-            corpus.images[:, 0], return_index=True, return_inverse=True
+            corpus.image_ids, return_index=True, return_inverse=True
         )
         if len(self.firsts) * len(corpus) > MAX_PAIRS:
             raise UniterError(
@@ -76,16 +78,18 @@ class AllPairs:
                 scores[np.ix_(self._images[start : start + len(rows)], self._captions)] = rows
         return scores
 
-    def _score_image(self, example: int, texts: list[Tensor]) -> Tensor:
+    def _score_image(self, example: int, texts: list[Embedded]) -> Tensor:
         regions = self._embed("embed_regions", np.array([example]))
         pairs = zip(texts, self._layouts(len(regions)), strict=True)
         call = self._runner.call
-        return torch.cat([call("score_embedded", text, regions, layout) for text, layout in pairs])
+        return torch.cat(
+            [call("score_embedded", replace(t, layout=own), regions) for t, own in pairs]
+        )
 
-    def _embed(self, method: str, examples: np.ndarray) -> Tensor:
+    def _embed(self, method: str, examples: np.ndarray) -> Any:
         corpus = self._corpus
         images = corpus.images[examples, : 1 if method == "embed_regions" else 0]
-        sequences = Sequences.of(corpus.store, corpus.text(examples), images)
+        sequences = Sequences.of(corpus, corpus.text(examples), images)
         batch = sequences.read(Capacity.holding(sequences.text_lengths, sequences.region_counts))
         return self._runner.call(method, to_device(batch, self._runner.device))
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from uniter.batch import Layout, PackedBatch
+from uniter.batch import PackedBatch
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import Float32Linear
-from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.finetuning.model import Embedded, UniterForTask
 
 MARGIN = 0.2
 
@@ -22,6 +22,7 @@ class UniterForImageTextRetrieval(UniterForTask):
     """
 
     head_modules = ("rank_output",)
+    outputs, link = 1, "identity"
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -47,15 +48,14 @@ class UniterForImageTextRetrieval(UniterForTask):
         true = (scores * labels).sum(1, keepdim=True)
         return ((MARGIN + scores - true).relu() * (labels == 0)).sum(1) / (labels.shape[1] - 1)
 
-    def embed_text(self, batch: PackedBatch) -> Tensor:
-        return self.uniter.embed_text(batch)
+    def embed_text(self, batch: PackedBatch) -> Embedded:
+        return Embedded(self.uniter.embed_text(batch), batch.layout, batch.vectors)
 
     def embed_regions(self, batch: PackedBatch) -> Tensor:
         return self.uniter.embed_regions(batch)
 
-    def score_embedded(self, text: Tensor, regions: Tensor, layout: Layout) -> Tensor:
-        """[sequences]: the logits of many captions, end to end in `text`, with one image."""
-        states = torch.cat([text, regions]).index_select(0, layout.source)
-        return self.head(self.uniter.pooler(self.uniter.encoder(states, layout, layout.starts)))[
-            :, 0
-        ]
+    def score_embedded(self, captions: Embedded, regions: Tensor) -> Tensor:
+        """[sequences]: the logits of many captions, whose states lie end to end, with one image."""
+        assert captions.states is not None
+        states = torch.cat([captions.states, regions]).index_select(0, captions.layout.source)
+        return self.logits(replace(captions, states=states))[:, 0]

@@ -43,13 +43,14 @@ class Retrieval(DownstreamTask):
     Settings = RetrievalSettings
     model_class = UniterForImageTextRetrieval
     label_column = None
+    needs_encoder = True
     metrics = dict.fromkeys(["mean_recall", "image_r@1", "text_r@1"], 1)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         check_has_negatives(self.corpus)
         _, self._firsts, self._owners, self._counts = np.unique(
-            self.corpus.images[:, 0], return_index=True, return_inverse=True, return_counts=True
+            self.corpus.image_ids, return_index=True, return_inverse=True, return_counts=True
         )
 
     def loss_weight(self, examples_per_step: int) -> float:
@@ -118,7 +119,7 @@ class Retrieval(DownstreamTask):
         return Draft.per_example(self.pair_sequences(texts.ravel(), shown.ravel()), labels)
 
     def pair_sequences(self, texts: np.ndarray, shown: np.ndarray) -> Sequences:
-        return Sequences.of(self.corpus.store, self.corpus.text(texts), self.corpus.images[shown])
+        return Sequences.of(self.corpus, self.corpus.text(texts), self.corpus.images[shown])
 
 
 def _pairs(examples: np.ndarray, negatives: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

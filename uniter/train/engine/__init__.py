@@ -1,7 +1,6 @@
 """Devices, ranks and optimiser steps. Only this package imports Accelerate and DeepSpeed."""
 
-from torch import nn
-
+from uniter.model.loading import UniterPreTrainedModel
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine.base import Engine, Report, TrainingState
 from uniter.train.engine.plain import PlainEngine
@@ -10,7 +9,7 @@ from uniter.train.engine.world import World
 __all__ = ["Engine", "Report", "TrainingState", "World", "build_engine"]
 
 
-def build_engine(world: World, model: nn.Module, settings: OptimizerSettings) -> Engine:
+def build_engine(world: World, model: UniterPreTrainedModel, settings: OptimizerSettings) -> Engine:
     """Takes over a float32 model: moves it to the device and casts it to the world's precision."""
     if world.zero_stage is None:
         return PlainEngine(world, model, settings)

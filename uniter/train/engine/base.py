@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from uniter.model.loading import UniterPreTrainedModel
 from uniter.tasks.task import Runner, Step
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine.world import World
@@ -52,26 +53,29 @@ class Engine(ABC):
 
     optimizer: torch.optim.AdamW
 
-    def __init__(self, world: World, model: nn.Module, settings: OptimizerSettings) -> None:
+    def __init__(
+        self, world: World, model: UniterPreTrainedModel, settings: OptimizerSettings
+    ) -> None:
         self.world, self.model, self.settings = world, model, settings
         weights = {name: p.data for name, p in model.named_parameters()}
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._frozen = {name: weights[name] for name in weights if name not in trained}
-        groups: dict[tuple[float, float], dict[str, nn.Parameter]] = {}
+        groups: dict[tuple[float, float, int], dict[str, nn.Parameter]] = {}
         for name, parameter in trained.items():
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0  # not biases or LayerNorm
             rate = 1.0 if name.startswith("uniter.") else settings.head_multiplier
-            groups.setdefault((decay, rate), {})[name] = parameter
-        self._rates = [rate for _, rate in groups]
+            groups.setdefault((decay, rate, model.stage_of(name)), {})[name] = parameter
+        self._rates = [(rate, stage) for _, rate, stage in groups]
         model.to(world.device, world.dtype)
-        self._start([Group(members, decay) for (decay, _), members in groups.items()], weights)
+        self._start([Group(members, decay) for (decay, *_), members in groups.items()], weights)
 
-    def step(self, step: Step, learning_rate: float) -> Report:
-        """One optimiser step. Non-finite gradients leave the weights as they were."""
+    def step(self, step: Step, learning_rate: float, stage: int = 0) -> Report:
+        """One optimiser step on the weights of one stage. Non-finite gradients change nothing."""
         if not self.model.training:
             self.model.train()
-        for group, rate in zip(self.optimizer.param_groups, self._rates, strict=True):
-            group["lr"] = learning_rate * rate
+        self.model.enter_stage(stage)
+        for group, (rate, own) in zip(self.optimizer.param_groups, self._rates, strict=True):
+            group["lr"] = learning_rate * rate if own == stage else 0.0
         means: Tensors = {}
         for number, pack in enumerate(step.packs):
             losses = {k: v / step.targets for k, v in self._call("pack_losses", pack).items()}

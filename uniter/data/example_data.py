@@ -1,0 +1,91 @@
+"""An example table together with the stores of its images, and the wordpieces of its texts."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow.compute as pc
+from transformers import PreTrainedTokenizerBase
+
+from uniter.data.example_table import ExampleTable
+from uniter.data.image_keys import match_keys
+from uniter.data.store import FeatureStore
+from uniter.data.store.union import StoreUnion
+from uniter.data.tokens import Vocabulary, Wordpieces
+from uniter.errors import UniterError
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a task reads of each example.
+
+    Attributes:
+        texts: how many texts each text column holds. Texts are numbered across the columns.
+        texts_per_sequence: the most that are joined into one sequence.
+        images: the length of `images`.
+        store_per_image: whether image i is in store i, and read only if there is such a store.
+        vectors: the names of ready vectors.
+    """
+
+    texts: Mapping[str, int] = field(default_factory=lambda: {"text": 1})
+    texts_per_sequence: int = 1
+    images: int = 1
+    store_per_image: bool = False
+    vectors: tuple[str, ...] = ()
+
+
+class ExampleData(ExampleTable):
+    """Without stores and a tokenizer, only ready vectors can be read."""
+
+    def __init__(
+        self,
+        examples: Path,
+        features: Sequence[Path],
+        tokenizer: PreTrainedTokenizerBase | None,
+        needs: Needs | None = None,
+    ) -> None:
+        super().__init__(examples)
+        self.needs, self._tokenizer = needs or Needs(), tokenizer
+        if len(features) > (most := self.needs.images if self.needs.store_per_image else 1):
+            raise UniterError(f"Give this task at most {most} feature stores, not {len(features)}.")
+        if lacking := [name for name in self.needs.texts if name not in self.columns]:
+            raise UniterError(
+                f"{self.path} has no column {lacking[0]!r}, which this task needs. "
+                "Import the examples in one of the task's formats."
+            )
+        self.store = StoreUnion([FeatureStore(folder) for folder in features])
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        assert self._tokenizer
+        return Vocabulary.of(self._tokenizer)
+
+    @cached_property
+    def wordpieces(self) -> Wordpieces:
+        assert self._tokenizer
+        return Wordpieces.of(self.path, self._tokenizer, self.needs.texts)
+
+    def find_images(self, rows: np.ndarray) -> np.ndarray:
+        """[rows, images of each], as rows of the store."""
+        needs, stores = self.needs, self.store.stores
+        names = self.column("images", rows)
+        self.refuse(
+            rows[np.asarray(pc.list_value_length(names)) != needs.images],
+            f"do not have the {needs.images} image(s) that this task takes",
+            "Import the examples in one of the task's formats.",
+        )
+        columns = []
+        for slot in range(len(stores) if needs.store_per_image else needs.images):
+            owner = slot if needs.store_per_image else 0
+            folder = stores[owner].folder
+            found = match_keys(pc.list_element(names, slot), stores[owner].keys)
+            self.refuse(
+                rows[found < 0],
+                f"have no features in {folder}",
+                "Extract the missing images into that store, or leave their examples out with "
+                f"`uniter import ... --only-in {folder}`.",
+            )
+            columns.append(found + self.store.starts[owner])
+        return np.stack(columns, axis=1)

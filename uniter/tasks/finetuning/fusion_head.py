@@ -1,0 +1,126 @@
+"""A fusion in the place of a task's own head."""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from pydantic import JsonValue, PositiveInt
+from torch import Tensor, nn
+
+from uniter.batch import Vectors
+from uniter.errors import UniterError
+from uniter.fusion import FUSIONS, DecisionFusion, Input, Padded, build_fusion
+from uniter.fusion.inputs import as_vector
+from uniter.model.config import UniterConfig
+from uniter.model.layers import Dropout, Float32Linear, LayerNorm
+from uniter.settings import Section
+
+Link = Literal["softmax", "sigmoid", "identity"]
+
+FEATURE_ONLY_WIDTH = 256
+
+
+class FusionSettings(Section):
+    """
+    Attributes:
+        states: whether text and image attend to each other in the encoder. The default is
+            "separate" for the fusions that need it, and "joint" for the others.
+        vectors: the table's ready vectors to add to the inputs. Without an encoder, the default is
+            all of them.
+        width: of the fused vector, or of a decision fusion's hidden layers.
+    """
+
+    name: str
+    states: Literal["joint", "separate"] | None = None
+    vectors: list[str] | None = None
+    width: PositiveInt | None = None
+    options: dict[str, JsonValue] = {}
+
+    def as_field(self, units: dict[str, dict[str, Any]], hidden_size: int | None) -> dict[str, Any]:
+        """`config.fusion`, for vectors with these `units`. No `hidden_size` means no encoder."""
+        if self.name not in FUSIONS:
+            raise UniterError(f"fusion.name must be one of {', '.join(FUSIONS)}, not {self.name}.")
+        states = self.states or ("separate" if FUSIONS[self.name].separate else "joint")
+        return {
+            "name": self.name,
+            "states": states if hidden_size else None,
+            "width": self.width or hidden_size or FEATURE_ONLY_WIDTH,
+            "options": self.options,
+            # A list, because transformers saves a dict's keys in another order.
+            "vectors": [{"name": name} | own for name, own in units.items()],
+        }
+
+
+class FusionHead(nn.Module):
+    """Maps the encoder's pooled states, and then any ready vectors, to logits.
+
+    Attributes:
+        names: of the inputs, in order.
+    """
+
+    def __init__(self, config: UniterConfig, states: list[str], outputs: int, link: Link) -> None:
+        super().__init__()
+        assert config.fusion
+        name, width = config.fusion["name"], config.fusion.get("width", config.hidden_size)
+        vectors = config.fusion.get("vectors", [])
+        self._units = {each["name"]: (each["mean"], each["deviation"]) for each in vectors}
+        self._units_on: dict[tuple[str, torch.device], Tensor] = {}
+        self.names = [*states, *self._units]
+        widths = [config.hidden_size] * len(states) + [len(each["mean"]) for each in vectors]
+        options = config.fusion.get("options", {})
+
+        self.dropout = Dropout(config.hidden_dropout_prob)
+        self.output: nn.Module = nn.Identity()
+        self.has_own_loss = issubclass(FUSIONS.get(name, nn.Module), DecisionFusion)
+        if self.has_own_loss:
+            options = {"link": link, "hidden_dim": width} | options
+            self.method = build_fusion(name, widths, outputs, **options)
+        else:
+            self.method = build_fusion(name, widths, width, **options)
+            self.output = nn.Sequential(
+                nn.Linear(width, width),
+                nn.GELU(),
+                LayerNorm(width, config.layer_norm_eps),
+                Dropout(config.hidden_dropout_prob),
+                Float32Linear(width, outputs),
+            )
+
+    def standardised(self, vectors: dict[str, Vectors], dtype: torch.dtype) -> list[Input]:
+        """The ready vectors as inputs, in units of their deviation in training."""
+        inputs: list[Input] = []
+        for name, units in self._units.items():
+            width = len(units[0])
+            if name not in vectors or vectors[name].values.shape[2] != width:
+                raise UniterError(f"This model needs vectors named {name!r}, {width} wide.")
+            values, mask = vectors[name].values, vectors[name].mask
+            if (key := (name, values.device)) not in self._units_on:
+                self._units_on[key] = torch.tensor(units, device=values.device)
+            mean, deviation = self._units_on[key]
+            inputs.append(Padded(((values - mean) / deviation * mask[..., None]).to(dtype), mask))
+        return inputs
+
+    def forward(self, inputs: list[Input]) -> Tensor:
+        return self.output(self.method(self._dropped(inputs)))
+
+    def losses(self, inputs: list[Input], losses_of: Callable[[Tensor], Tensor]) -> Tensor:
+        """A decision fusion says for itself how the task's loss applies to its heads."""
+        if isinstance(self.method, DecisionFusion):
+            return self.method.loss(self._dropped(inputs), losses_of)
+        return losses_of(self(inputs))
+
+    def _dropped(self, inputs: list[Input]) -> list[Input]:
+        return [
+            each._replace(values=self.dropout(each.values))
+            if isinstance(each, Padded)
+            else self.dropout(each)
+            for each in inputs
+        ]
+
+
+def take_rows(each: Input, rows: Tensor) -> Input:
+    return Padded(each.values[rows], each.mask[rows]) if isinstance(each, Padded) else each[rows]
+
+
+def masked_mean(states: Tensor, is_real: Tensor) -> Tensor:
+    """[B, L, H], [B, L] -> [B, H]."""
+    return as_vector(Padded(states, is_real))

@@ -1,0 +1,84 @@
+"""A saved model, opened on one split of a table."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from uniter.data.corpus import open_corpus
+from uniter.data.example_data import ExampleData, Needs
+from uniter.errors import UniterError
+from uniter.model.loading import UniterPreTrainedModel
+from uniter.ops.precision import Precision
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.pretraining.model import UniterForPreTraining
+from uniter.tasks.registry import TASKS, trained_task
+from uniter.tasks.task import Share
+from uniter.train.config import TOKENS_PER_PACK, ModelSettings
+from uniter.train.engine import World
+from uniter.train.start import build_model, load_start, room_for_wordpieces
+
+PRETRAINING = "pretraining"
+CPU_TOKENS_PER_PACK = 4096  # a pack's activations then stay in the cache
+
+
+class SavedModel:
+    """
+    Args:
+        model: a folder, a hub id, or a file of the original code.
+        features: none for a model of ready vectors, and for VCR up to two.
+        task: by default the model's own. A pretrained model can also do "retrieval", zero-shot.
+
+    Attributes:
+        task: on this split. None for pretraining.
+    """
+
+    def __init__(
+        self,
+        model: str | Path,
+        examples: str | Path,
+        features: str | Path | Sequence[str | Path] | None = None,
+        split: str = "test",
+        task: str | None = None,
+        tokenizer: str | None = None,
+        precision: Precision | None = None,
+        allow_other_detector: bool = False,
+    ) -> None:
+        stores = [features] if isinstance(features, str | Path) else features or []
+        settings = ModelSettings(
+            checkpoint=str(model), tokenizer=tokenizer, allow_other_detector=allow_other_detector
+        )
+        self.world, self.split = World(precision), split
+        checkpoint, vocabulary = load_start(settings, has_features=bool(stores))
+        trained = trained_task(checkpoint) or PRETRAINING
+        name = task or trained
+        if name not in (*TASKS, PRETRAINING):
+            raise UniterError(f"There is no task {name!r}. Choose from {', '.join(TASKS)}.")
+        able = [trained]
+        if trained == PRETRAINING:
+            able = [PRETRAINING, "retrieval"] if checkpoint.has("itm_output") else []
+        if name not in able:
+            raise UniterError(f"{model} has no trained head for {name}. Train one first.")
+
+        model_class: type[UniterPreTrainedModel] = UniterForPreTraining
+        needs = Needs()
+        if task_class := TASKS.get(name):
+            model_class = task_class.model_class
+            checkpoint = model_class.adapt(checkpoint).without("region_classifier")
+            needs = replace(task_class.needs, vectors=checkpoint.config.vector_names)
+            if vocabulary:
+                task_class.extend_tokenizer(vocabulary)
+        data = ExampleData(Path(examples), list(map(Path, stores)), vocabulary, needs)
+        room = room_for_wordpieces(checkpoint.config, needs.texts_per_sequence)
+        self.checkpoint, self.corpus = checkpoint, open_corpus(data, data.rows(split), room)
+
+        self.model = build_model(model_class, checkpoint, vocabulary, settings, data.store.stores)
+        self.runner = self.world.runner(self.model.to(self.world.device, self.world.dtype))
+        tokens = CPU_TOKENS_PER_PACK if self.world.device.type == "cpu" else TOKENS_PER_PACK
+        self.share = Share(self.world.rank, self.world.size, tokens)
+        self.task: DownstreamTask | None = None
+        if task_class:
+            stored = (checkpoint.config.task or {}) | {"name": name}
+            known = {key: stored[key] for key in stored.keys() & task_class.Settings.model_fields}
+            self.task = task_class(
+                task_class.Settings(**known), self.model.config, self.corpus, self.share
+            )
