@@ -149,3 +149,6 @@ class Problems:
 
     def _regression(self, image, colour):
         return {"text": "what", "value": 5000.0 + 1000 * self.colours[image]}
+
+    def _counting(self, image, colour):
+        return {"text": "what", "value": 1.0 + self.colours[image]}

@@ -69,8 +69,8 @@ def bench_pretrain(
     with tempfile.TemporaryDirectory(prefix="uniter-bench-") as scratch:
         config = _config(Path(scratch), preset, size)
         model, _, task = build_pretraining(config, world)
-        bucketed, dealt = _same_examples(task.sources, size, cycles=8 if on_gpu else 2)
-        ready = [_ready(source, pairs, world.device) for source, pairs in bucketed]
+        bucketed, dealt = same_examples(task.sources, size, cycles=8 if on_gpu else 2)
+        ready = [ready_step(source, pairs, world.device) for source, pairs in bucketed]
 
         contenders = {}
         for name in ("transformers", "transformers-compiled"):
@@ -129,7 +129,7 @@ def _config(folder: Path, preset: str, size: int) -> PretrainConfig:
     )
 
 
-def _same_examples(sources: list[Source], size: int, cycles: int) -> tuple[list[Work], list[Work]]:
+def same_examples(sources: list[Source], size: int, cycles: int) -> tuple[list[Work], list[Work]]:
     """One set of examples, as the baseline's length buckets and as our evenly filled steps.
 
     The baseline gets batches from across a sorted bucket, so they are as full as in a long run.
@@ -154,7 +154,7 @@ def _load(work: Work) -> Step:
     return source.packer.load(source.draft(pairs, 0))
 
 
-def _ready(source: Source, pairs: Pairs, device: torch.device) -> Step:
+def ready_step(source: Source, pairs: Pairs, device: torch.device) -> Step:
     """The step as one batch of just the right size, already on the device."""
     unbounded = replace(source.packer, limit=None, share=Share(0, 1, 2**31))
     return to_device(unbounded.load(source.draft(pairs, 0)), device)

@@ -1,4 +1,4 @@
-"""Draw a small data set, pretrain on it and score the model, in a few minutes."""
+"""Draw a small data set, pretrain and finetune on it, and ask a question, in a few minutes."""
 
 import argparse
 from pathlib import Path

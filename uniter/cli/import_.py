@@ -8,7 +8,7 @@ from uniter.errors import UniterError
 
 # Written out, because importing the formats would slow down every command's --help.
 FORMATS_HELP = """\
-tables (CSV, TSV or JSON Lines), and their columns:
+tables (CSV, TSV, JSON Lines or .npz), and their columns:
   captions              image, caption
   vqa                   image, question, answers
   nlvr2, pairs          left, right, sentence, label; or the official files
@@ -19,6 +19,8 @@ tables (CSV, TSV or JSON Lines), and their columns:
   classification        image, text, label
   multilabel            image, text, labels
   regression            image, text, value
+  vector-classification, vector-multilabel, vector-regression
+                        the label alone, for training on --vector columns
 
 other official downloads:
   coco                  captions_train2017.json
@@ -52,6 +54,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--column",
         metavar="NAME=HEADING",
         help="the heading of a table's column, such as caption=alt_text; NAME= ignores a column",
+    )
+    add(
+        "--vector",
+        metavar="NAME[=HEADING,...]",
+        action="append",
+        default=[],
+        help="a further input for fusions, from a table's columns, such as audio=mfcc_*",
     )
     add("--split", metavar="NAME", help="the split of every row (default: the source's, or train)")
     add_pairs(
@@ -97,15 +106,17 @@ def run(arguments: argparse.Namespace) -> None:
         only_in=arguments.only_in,
     )
     columns, overwrite = dict(arguments.column), arguments.overwrite
+    pairs = (each.partition("=") for each in arguments.vector)
+    vectors = {name: (headings or name).split(",") for name, _, headings in pairs}
     if format in FORMATS:
         summary = import_examples(
-            format, sources, out, selection, columns=columns, overwrite=overwrite
+            format, sources, out, selection, columns=columns, vectors=vectors, overwrite=overwrite
         )
         print(f"Wrote {sum(summary.splits.values()):,} examples to {out}\n{summary}")
     elif format not in FEATURE_FORMATS:
         names = ", ".join([*FORMATS, *FEATURE_FORMATS])
         raise UniterError(f"There is no format {format!r}. Choose from {names}.")
-    elif columns or overwrite or selection != Selection():
+    elif columns or vectors or overwrite or selection != Selection():
         raise UniterError(f"{format} holds features, and takes no option but --out.")
     else:
         print(import_features(format, sources, out))

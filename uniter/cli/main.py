@@ -18,6 +18,7 @@ COMMANDS = {
     "pretrain": "pretrain",
     "finetune": "finetune",
     "evaluate": "evaluate",
+    "compare": "compare",
     "bench": "bench",
     "demo": "demo",
 }

@@ -1,14 +1,16 @@
-"""Streaming the rows of CSV, TSV and JSON Lines files, as people really save them."""
+"""Streaming the rows of CSV, TSV, JSON Lines and .npz files, as people really save them."""
 
 import csv
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from uniter.data.arrays import array_names, read_arrays
 from uniter.data.delimited import DELIMITERS, read_records
 from uniter.data.text_files import Lines, line_error, read_lines
 from uniter.errors import UniterError
@@ -20,7 +22,10 @@ Rows = Iterator[tuple[int, dict[str, Any]]]
 
 @dataclass(frozen=True)
 class Column:
-    """A wanted column. In a file, its heading is `name`, or failing that one of the `aliases`."""
+    """A wanted column. In a file, its heading is `name`, or failing that one of the `aliases`.
+
+    A name with `*` in it stands for all the headings that it fits, each under its own name.
+    """
 
     name: str
     aliases: tuple[str, ...] = ()
@@ -37,6 +42,8 @@ def read_table(
     ignore an optional one.
     """
     finder = _ColumnFinder(path, columns, mapping or {})
+    if path.suffix.lower() == ".npz":
+        return _array_rows(path, finder)
     lines = read_lines(path)
     top = list(islice(lines, HEADER_WITHIN_LINES))
     first = next((line.lstrip() for _, line in top if line.strip()), None)
@@ -75,7 +82,9 @@ class _ColumnFinder:
         places = {}
         for name, column in self.wanted.items():
             fits = _fits(column, headings)
-            if len(fits) == 1:
+            if fits and "*" in column.name:
+                places |= {headings[place]: place for place in fits}
+            elif len(fits) == 1:
                 places[name] = fits[0]
             elif fits or column.required:
                 shown = [headings[place] for place in fits] or list(headings[:20])
@@ -94,11 +103,22 @@ def _plain(heading: str) -> str:
 
 
 def _fits(column: Column, headings: Sequence[str]) -> list[int]:
+    if "*" in column.name:
+        pattern = column.name.casefold()
+        return [i for i, each in enumerate(headings) if fnmatchcase(each.casefold(), pattern)]
     plain = list(map(_plain, headings))
     for names in ({_plain(column.name)}, set(map(_plain, column.aliases))):
         if places := [place for place, heading in enumerate(plain) if heading in names]:
             return places
     return []
+
+
+def _array_rows(path: Path, finder: _ColumnFinder) -> Rows:
+    headings = array_names(path)
+    places = finder.places(1, headings)
+    arrays = read_arrays(path, [headings[place] for place in places.values()])
+    for number, cells in enumerate(zip(*arrays, strict=True), 1):
+        yield number, {n: as_text(cell.tolist()) for n, cell in zip(places, cells, strict=True)}
 
 
 def _json_rows(path: Path, lines: Lines, finder: _ColumnFinder) -> Rows:

@@ -1,77 +1,101 @@
-"""Scenes to features to a pretrained model, by the same calls that real data goes through."""
+"""Scenes to features to a model that answers questions, by the calls that real data takes."""
 
-import csv
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
 import yaml
+from transformers import AutoTokenizer
 
 from uniter.demo.scenes import SIZE, Scene
-from uniter.extract import build_detector, extract
+from uniter.extract import BoxRule, Detector, build_detector, decode_image, extract
 from uniter.files import atomic
 from uniter.importers import import_examples
-from uniter.train.config import PretrainConfig
-from uniter.train.config_file import load_config
+from uniter.tasks.finetuning.predictions import write_csv
+from uniter.tasks.vqa import UniterForVisualQuestionAnswering
+from uniter.train.config import FinetuneConfig, PretrainConfig
+from uniter.train.config_file import Config, load_config
 from uniter.train.evaluate import evaluate
+from uniter.train.finetune import finetune
 from uniter.train.log import score_table
 from uniter.train.pretrain import pretrain
 
-SCENES = 1000
-STEPS = 2000
+MIX = {"itm": 5, "mlm": 4, "mrfr": 1, "mrc": 1, "mrc_kl": 1}
 
 
-def run_demo(folder: Path, scenes: int = SCENES, steps: int = STEPS) -> dict[str, float]:
+def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1800) -> dict[str, float]:
     """Run again, it keeps what is finished. Returns the scores on held-out scenes."""
     folder = folder.resolve()
-    images, features, examples = (folder / name for name in ("images", "features", "examples"))
+    images, features = folder / "images", folder / "features"
+    rng = np.random.default_rng(0)
+    scenes = {f"{number:04d}.png": Scene.random(rng) for number in range(scene_count)}
 
-    _announce(f"Drawing {scenes:,} captioned scenes in {images}")
-    _draw_scenes(images, folder / "captions.csv", scenes)
-    import_examples("captions", [folder / "captions.csv"], examples)
+    _announce(f"Drawing {scene_count:,} scenes, with captions and questions, in {folder}")
+    _write_data(folder, scenes)
 
     _announce("Extracting region features with an ImageNet ResNet-50")
-    print(extract(images, features, build_detector("grid", image_size=SIZE), batch_size=16))
+    detector = build_detector("grid", image_size=SIZE)
+    print(extract(images, features, detector, batch_size=16))
 
     _announce("Pretraining a tiny UNITER with all six objectives")
-    config = {
-        "output": str(folder / "pretrain"),
-        "steps": steps,
-        "examples_per_step": 64,
-        "model": {"preset": "tiny"},
-        "optimizer": {"learning_rate": 1e-3},
-        "data": {
-            "scenes": {
-                "examples": str(examples),
-                "features": str(features),
-                "mix": {"itm": 5, "mlm": 4, "mrfr": 1, "mrc": 1, "mrc_kl": 1},
-            }
-        },
-    }
-    with atomic(folder / "pretrain.yaml") as scratch:
-        scratch.write_text(yaml.safe_dump(config, sort_keys=False))
-    model = pretrain(load_config(PretrainConfig, folder / "pretrain.yaml"))
+    data = {"examples": str(folder / "captions"), "features": str(features), "mix": MIX}
+    settings = {"steps": steps, "model": {"preset": "tiny"}, "data": {"scenes": data}}
+    pretrained = pretrain(_config(PretrainConfig, folder / "pretrain", settings, rate=1e-3))
 
-    _announce(f"Reloading {model} with from_pretrained, and scoring the held-out scenes")
-    scores = evaluate(model, examples, features, "test")
+    _announce(f"Reloading {pretrained} with from_pretrained, and scoring held-out scenes")
+    scores = evaluate(pretrained, folder / "captions", features)
     print(score_table(scores))
     print(
         "ITM is 0.5 by chance. MLM drops with a wrong image, because the model reads the picture."
     )
+
+    _announce("Finetuning it to answer questions")
+    data = {"examples": str(folder / "questions"), "features": str(features)}
+    settings = {"task": "vqa", "steps": steps // 4, "model": {"checkpoint": str(pretrained)}}
+    vqa = finetune(_config(FinetuneConfig, folder / "vqa", settings | {"data": data}, rate=5e-4))
+    scores["vqa/accuracy"] = evaluate(vqa, folder / "questions", features)["accuracy"]
+    print(f"Accuracy on held-out scenes: {scores['vqa/accuracy']:.3f}")
+
+    name, scene = next(iter(scenes.items()))
+    _announce(f"Asking about {images / name}, which shows {scene.captions()[0]}")
+    question, _ = scene.questions()[0]
+    print(question, "->", _answer(vqa, detector, images / name, question))
     return scores
 
 
-def _draw_scenes(images: Path, table: Path, count: int) -> None:
-    rng = np.random.default_rng(0)
-    with atomic(table) as scratch, scratch.open("w", newline="") as file:
-        rows = csv.writer(file)
-        rows.writerow(["image", "caption", "split"])
-        for number in range(count):
-            scene, name = Scene.random(rng), f"{number:04d}.png"
-            split = {0: "test", 1: "val"}.get(number % 10, "train")
-            rows.writerows([name, caption, split] for caption in scene.captions())
-            if not (images / name).exists():
-                with atomic(images / name) as picture:
-                    scene.draw().save(picture, "PNG")
+def _write_data(folder: Path, scenes: dict[str, Scene]) -> None:
+    captions: list[Any] = [("image", "caption", "split")]
+    questions: list[Any] = [("image", "question", "answer", "split")]
+    for number, (name, scene) in enumerate(scenes.items()):
+        split = {0: "test", 1: "val"}.get(number % 10, "train")
+        captions += [(name, caption, split) for caption in scene.captions()]
+        questions += [(name, *pair, split) for pair in scene.questions()]
+        if not (folder / "images" / name).exists():
+            with atomic(folder / "images" / name) as scratch:
+                scene.draw().save(scratch, "PNG")
+    import_examples("captions", write_csv(folder / "captions.csv", captions), folder / "captions")
+    import_examples("vqa", write_csv(folder / "questions.csv", questions), folder / "questions")
+
+
+def _config(schema: type[Config], output: Path, settings: dict[str, Any], rate: float) -> Config:
+    """By way of a file beside the output, which the command line can run too."""
+    common = {"output": str(output), "examples_per_step": 64, "optimizer": {"learning_rate": rate}}
+    with atomic(output.with_suffix(".yaml")) as scratch:
+        scratch.write_text(yaml.safe_dump(common | settings, sort_keys=False))
+    return load_config(schema, output.with_suffix(".yaml"))
+
+
+@torch.no_grad()
+def _answer(folder: Path, detector: Detector, image: Path, question: str) -> str:
+    model = UniterForVisualQuestionAnswering.from_pretrained(folder)
+    [regions] = detector([detector.resize(decode_image(image))], BoxRule())
+    logits = model(
+        **AutoTokenizer.from_pretrained(folder)(question, return_tensors="pt"),
+        region_features=torch.tensor(regions.features)[None],
+        region_boxes=torch.tensor(regions.boxes)[None],
+    ).logits[0]
+    return f"{model.config.labels[logits.argmax()]} ({logits.max().sigmoid():.2f})"
 
 
 def _announce(stage: str) -> None:

@@ -59,3 +59,11 @@ class Scene:
             f"a {self.left} on the left",
             f"a {self.right} on the right",
         ]
+
+    def questions(self) -> list[tuple[str, str]]:
+        """With their answers."""
+        return [
+            (f"what {what} is the thing on the {side}?", getattr(thing, what))
+            for side, thing in (("left", self.left), ("right", self.right))
+            for what in ("colour", "shape")
+        ]

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import tarfile
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 from uniter.errors import UniterError
 from uniter.extract.images import SUFFIXES
+from uniter.importers.tar_shards import damaged_archive, tar_members
 
 logger = logging.getLogger(__name__)
 
@@ -88,37 +88,19 @@ def _zip_files(path: Path, stack: ExitStack) -> Iterator[SourceFile]:
     try:
         archive = stack.enter_context(zipfile.ZipFile(path))
     except zipfile.BadZipFile as error:
-        raise _damaged(path, error) from error
+        raise damaged_archive(path, error) from error
     for member in archive.infolist():
         if not member.is_dir():
             yield SourceFile(member.filename, path, partial(archive.read, member))
 
 
 def _tar_files(path: Path) -> Iterator[SourceFile]:
-    try:
-        with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
-            members = archive.getmembers()
-            # tarfile takes a missing or damaged header for the end, which is really a zero block.
-            file.seek(archive.offset)
-            end = file.read(tarfile.RECORDSIZE)
-            if len(end) < tarfile.BLOCKSIZE or any(end):
-                raise tarfile.ReadError(f"no header or end marker at byte {archive.offset:,}")
-    except tarfile.TarError as error:
-        raise _damaged(path, error) from error
-    for member in members:
-        if not member.isdir():
-            read = partial(_read_range, path, member.offset_data, member.size)
-            yield SourceFile(member.name, path, read)
+    for member in tar_members(path):
+        read = partial(_read_range, path, member.offset_data, member.size)
+        yield SourceFile(member.name, path, read)
 
 
 def _read_range(path: Path, offset: int, size: int) -> bytes:
     with path.open("rb") as file:
         file.seek(offset)
         return file.read(size)
-
-
-def _damaged(path: Path, error: Exception) -> UniterError:
-    return UniterError(
-        f"{path} is cut off or damaged ({error}). Download it again or move it away, "
-        "and repeat the command: images already extracted are kept."
-    )

@@ -1,4 +1,9 @@
-"""Any table with an image, a text, and one label, several labels or a number in each row."""
+"""Any table with an image, a text, and one label, several labels or a number in each row.
+
+The formats for ready vectors have no image and no text.
+"""
+
+from dataclasses import replace
 
 import pyarrow as pa
 
@@ -12,6 +17,7 @@ COLUMNS = [
     Column("text", ("caption", "sentence", "comment", "description", "title", "plot")),
     optional("id"),
 ]
+WITHOUT_INPUTS = [optional("id"), optional("group")]
 LABEL = optional("label", "class", "category", "target")
 LABELS = optional("labels", "label", "classes", "categories", "tags", "genres")
 VALUE = optional("value", "score", "rating", "target", "label")
@@ -31,6 +37,10 @@ def with_labels(row: Record) -> Example:
             f"{labels[0]!r} could be one label or several. Put | between labels, or write a "
             "JSON list."
         )
+    if len(set(labels)) < len(labels) and set(labels) <= {"0", "1"}:
+        raise row.error(
+            "the labels are a row of zeros and ones. List the names of those that apply."
+        )
     return _inputs(row) | {"labels": list(dict.fromkeys(labels))}
 
 
@@ -39,9 +49,23 @@ def with_value(row: Record) -> Example:
 
 
 def _inputs(row: Record) -> Example:
-    return {"images": [row.text("image")], "text": row.text("text")}
+    if "image" in row.values or "text" in row.values:
+        return {"images": [row.text("image")], "text": row.text("text")}
+    # What --holdout, --exclude and split files would take for the image's name.
+    names = [row.text(name) for name in ("group", "id") if name in row.values]
+    return {"images": names[:1] or [row.place.rpartition(" ")[2]], "text": ""}
 
 
 SINGLE_LABEL = table_format([*COLUMNS, LABEL], with_label, label=pa.string())
 MULTI_LABEL = table_format([*COLUMNS, LABELS], with_labels, labels=pa.list_(pa.string()))
 REGRESSION = table_format([*COLUMNS, VALUE], with_value, value=pa.float64())
+VECTOR_FORMATS = {
+    f"vector-{name}": replace(
+        table_format([*WITHOUT_INPUTS, label], example, **like.targets), needs_vectors=True
+    )
+    for name, label, example, like in (
+        ("classification", LABEL, with_label, SINGLE_LABEL),
+        ("multilabel", LABELS, with_labels, MULTI_LABEL),
+        ("regression", VALUE, with_value, REGRESSION),
+    )
+}

@@ -29,6 +29,7 @@ class Format:
         split_files: given a source, the official lists of images found beside it, by split.
         has_columns: whether a column mapping means anything to `read`.
         joins_sources: whether `read` is called once, with the other sources as further arguments.
+        needs_vectors: whether its examples have no other input.
     """
 
     read: Callable[..., Iterable[Example | Note]]
@@ -36,6 +37,7 @@ class Format:
     split_files: Callable[[Path], dict[str, Path]] = lambda _: {}
     has_columns: bool = False
     joins_sources: bool = False
+    needs_vectors: bool = False
 
 
 def split_in(name: str) -> str | None:

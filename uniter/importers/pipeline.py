@@ -16,6 +16,7 @@ from uniter.importers.registry import FORMATS
 from uniter.importers.selection import Selection, Selector
 from uniter.importers.sources import Sources
 from uniter.importers.summary import Summary
+from uniter.importers.vectors import Headings, with_vectors
 
 
 def import_examples(
@@ -25,15 +26,25 @@ def import_examples(
     selection: Selection | None = None,
     *,
     columns: Mapping[str, str] | None = None,
+    vectors: Headings | None = None,
     overwrite: bool = False,
 ) -> Summary:
-    """Write the example table in `out`. `columns` maps our column names to a table's headings."""
+    """Write the example table in `out`.
+
+    Args:
+        columns: maps our column names to a table's headings.
+        vectors: for each ready vector's name, the headings of its columns.
+    """
     paths = [Path(sources)] if isinstance(sources, Path | str) else list(map(Path, sources))
     out, selection = Path(out), selection or Selection()
     if isinstance(format, str):
         if format not in FORMATS:
             raise UniterError(f"There is no format {format!r}. Choose from {', '.join(FORMATS)}.")
         format = FORMATS[format]
+    if vectors and paths:
+        format = with_vectors(format, vectors, paths[0])
+    elif format.needs_vectors:
+        raise UniterError("Name the columns that hold the inputs, with --vector NAME=HEADING.")
     rows = Sources(format, paths, columns or {})
     if selection.split is None and not selection.split_files:
         lists = dict.fromkeys(pair for path in paths for pair in format.split_files(path).items())

@@ -32,6 +32,7 @@ FORMATS = {
     "classification": classification.SINGLE_LABEL,
     "multilabel": classification.MULTI_LABEL,
     "regression": classification.REGRESSION,
+    **classification.VECTOR_FORMATS,
     "coco": coco.FORMAT,
     "flickr": flickr.FORMAT,
     "karpathy": karpathy.FORMAT,

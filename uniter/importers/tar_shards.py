@@ -17,8 +17,12 @@ def tar_members(path: Path) -> list[tarfile.TarInfo]:
             if len(end) < tarfile.BLOCKSIZE or any(end):
                 raise tarfile.ReadError(f"no header or end marker at byte {archive.offset:,}")
     except tarfile.TarError as error:
-        raise UniterError(
-            f"{path} is cut off or damaged ({error}). Download it again or move it away, "
-            "and repeat the command."
-        ) from error
+        raise damaged_archive(path, error) from error
     return [member for member in members if not member.isdir()]
+
+
+def damaged_archive(path: Path, error: Exception) -> UniterError:
+    return UniterError(
+        f"{path} is cut off or damaged ({error}). Download it again or move it away, "
+        "and repeat the command."
+    )

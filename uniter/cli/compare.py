@@ -1,0 +1,25 @@
+"""Finetune with several fusions and seeds, and print a table of their scores."""
+
+import argparse
+
+from uniter.cli import pretrain
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    pretrain.add_arguments(parser)
+    add = parser.add_argument
+    add(
+        "--fusions", metavar="A,B", default="", help="`plain` is the task's own head (default: all)"
+    )
+    add("--seeds", type=int, default=3, help="default: 3")
+    add("--split", default="test", help="default: test")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from uniter.train.compare import compare, comparison_table
+    from uniter.train.config import FinetuneConfig
+    from uniter.train.config_file import load_config
+
+    config = load_config(FinetuneConfig, arguments.config, arguments.overrides)
+    fusions = [name.strip() for name in arguments.fusions.split(",") if name]
+    print(comparison_table(compare(config, fusions, arguments.seeds, arguments.split)))

@@ -1,0 +1,96 @@
+"""Several fusions on one task, each trained with several seeds and scored on one split."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import fmean, stdev
+
+from uniter.data.example_table import ExampleTable
+from uniter.data.vectors import vector_names
+from uniter.errors import UniterError
+from uniter.files import read_json, write_json
+from uniter.fusion import FUSIONS
+from uniter.tasks.finetuning.fusion_head import FusionSettings
+from uniter.tasks.registry import TASKS
+from uniter.train.config import FinetuneConfig
+from uniter.train.evaluate import evaluate
+from uniter.train.finetune import finetune
+
+logger = logging.getLogger(__name__)
+
+PLAIN = "plain"
+
+# Variant -> score -> its value for each seed.
+Comparison = dict[str, dict[str, list[float]]]
+
+
+def compare(
+    config: FinetuneConfig, fusions: Sequence[str] = (), seeds: int = 3, split: str = "test"
+) -> Comparison:
+    """Each run is `OUTPUT/<variant>/<seed>`. Run again, this keeps those that are finished.
+
+    Args:
+        fusions: names, or "plain" for the task's own head. "single" stands for each modality alone.
+            The default is all.
+    """
+    if seeds < 1:
+        raise UniterError("Give at least one seed.")
+    results: Comparison = {}
+    for variant, fusion in _variants(config, fusions).items():
+        for seed in range(config.seed, config.seed + seeds):
+            output = config.output / variant.replace("/", "-") / str(seed)
+            logger.info("Training %s with seed %d", variant, seed)
+            run = config.model_copy(update={"output": output, "seed": seed, "fusion": fusion})
+            for name, value in _scores(run, finetune(run), split).items():
+                results.setdefault(variant, {}).setdefault(name, []).append(value)
+    write_json(config.output / f"comparison-{split}.json", results)
+    return results
+
+
+def comparison_table(results: Comparison) -> str:
+    """In Markdown: the mean, and the sample standard deviation over seeds."""
+    names = list(next(iter(results.values()), {}))
+    rows = [["fusion", *names], ["---"] * (1 + len(names))]
+    for variant, scores in results.items():
+        cells = (
+            f"{fmean(values):.3f}" + (f" ± {stdev(values):.3f}" if len(values) > 1 else "")
+            for values in scores.values()
+        )
+        rows.append([variant, *cells])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
+
+
+def _variants(config: FinetuneConfig, names: Sequence[str]) -> dict[str, FusionSettings | None]:
+    """`config.fusion` gives all of them their inputs and width, and its own method its options."""
+    has_encoder = bool(config.data.features)
+    base = config.fusion or FusionSettings(name=PLAIN)
+    if has_encoder:
+        inputs = [*TASKS[config.task.name].model_class.modalities, *(base.vectors or [])]
+    else:
+        inputs = base.vectors or vector_names(ExampleTable(config.data.examples))
+    choices = [*[PLAIN] * has_encoder, *FUSIONS]
+    variants: dict[str, FusionSettings | None] = {}
+    for name in names or choices:
+        if name not in choices:
+            raise UniterError(f"There is no fusion {name!r} here. Use {', '.join(choices)}.")
+        own = base.model_copy(
+            update={"name": name, "options": base.options if name == base.name else {}}
+        )
+        if name == "single":
+            alone = own.model_copy(update={"states": "separate"})
+            for number, modality in enumerate(inputs):
+                variants[f"{modality} alone"] = alone.model_copy(
+                    update={"options": {"modality": number}}
+                )
+        else:
+            variants[name] = None if name == PLAIN else own
+    return variants
+
+
+def _scores(run: FinetuneConfig, model: Path, split: str) -> dict[str, float]:
+    out = run.output / f"scores-{split}"
+    if (out / "scores.json").is_file():
+        return read_json(out / "scores.json")
+    data = run.data.examples, run.data.features
+    return evaluate(model, *data, split, precision=run.precision, out=out)
