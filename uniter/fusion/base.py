@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from uniter.errors import UniterError
-from uniter.fusion.inputs import Input, Padded, as_vector
+from uniter.fusion.inputs import Input, as_vector, width_of
 
 
 class Fusion(nn.Module):
@@ -47,7 +47,7 @@ class Fusion(nn.Module):
 
     def prepare(self, inputs: Sequence[Input]) -> list[Any]:
         """Check the shapes and, unless the fusion is temporal, make each input a vector."""
-        widths = [_width(modality) for modality in inputs]
+        widths = [width_of(modality) for modality in inputs]
         if widths != self.input_dims:
             raise UniterError(
                 f"The fusion takes inputs of widths {self.input_dims}, but was given {widths}."
@@ -65,13 +65,3 @@ class Fusion(nn.Module):
 
 class FeatureFusion(Fusion):
     """Gives a vector, for a head to read."""
-
-
-def _width(modality: Input) -> int:
-    values, axes = (modality.values, 3) if isinstance(modality, Padded) else (modality, 2)
-    if values.ndim != axes:
-        raise UniterError(
-            f"A fusion's input has shape {list(values.shape)}. Give a [batch, width] tensor, or "
-            "Padded(values [batch, steps, width], mask [batch, steps])."
-        )
-    return values.shape[-1]
