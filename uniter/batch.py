@@ -42,11 +42,17 @@ class Segments:
         offsets: [segments + 1] int32, where each run starts. Runs may be empty.
         lengths: [segments], on the host.
         longest: a bound on the lengths, fixed by the capacity.
+        real: how many of the runs are not the pack's padding.
     """
 
     offsets: Tensor
     lengths: np.ndarray
     longest: int
+    real: int
+
+    def without_padding(self) -> Self:
+        real = self.real
+        return replace(self, offsets=self.offsets[: real + 1], lengths=self.lengths[:real])
 
 
 @dataclass(frozen=True)
@@ -197,7 +203,7 @@ def _segments(lengths: np.ndarray, slots: int, capacity: Capacity) -> Segments:
     count = slots + -(-capacity.tokens // longest)
     padding_ends = lengths.sum() + longest * np.arange(1, count - len(lengths) + 1)
     offsets = np.concatenate([[0], np.cumsum(lengths), padding_ends]).clip(max=capacity.tokens)
-    return Segments(torch.from_numpy(offsets).int(), np.diff(offsets), longest)
+    return Segments(torch.from_numpy(offsets).int(), np.diff(offsets), longest, len(lengths))
 
 
 def _spans(states: Tensor, starts: Tensor, lengths: Tensor, width: int) -> tuple[Tensor, Tensor]:

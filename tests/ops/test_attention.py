@@ -29,17 +29,13 @@ def values_and_gradient(attention, qkv, probability=0.0):
     return context, torch.autograd.grad(context, qkv, direction.to(context))[0]
 
 
-@given(
-    st.lists(st.integers(1, 40), min_size=1, max_size=8),
-    st.integers(0, 50),
-    st.sampled_from([0.0, 1e-9]),  # too small to drop anything, but it takes the dropout path
-)
-def test_grouped_matches_reference(lengths, padding, probability):
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=8), st.integers(0, 50))
+def test_grouped_matches_reference(lengths, padding):
     torch.manual_seed(0)
     segments = segments_of(lengths, padding)
     qkv = torch.randn(sum(lengths) + padding, 3, HEADS, 8, dtype=torch.float64)
     torch.testing.assert_close(
-        values_and_gradient(GroupedAttention(segments, HEADS), qkv, probability),
+        values_and_gradient(GroupedAttention(segments, HEADS), qkv),
         values_and_gradient(ReferenceAttention(segments), qkv),
     )
 
@@ -76,12 +72,13 @@ def test_the_flash_call_fits_the_operator_forward_and_backward():
 
 
 @pytest.mark.gpu
-def test_flash_matches_reference():
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])  # flash, and grouped
+def test_gpu_attention_matches_reference(dtype):
     torch.manual_seed(0)
     lengths = [1, 162, 17, 64, 65, 3]
     segments = segments_of(lengths, padding=200, device="cuda")
-    qkv = torch.randn(sum(lengths) + 200, 3, HEADS, 64, device="cuda").bfloat16()
-    fast = values_and_gradient(FlashAttention(segments), qkv)
+    qkv = torch.randn(sum(lengths) + 200, 3, HEADS, 64, device="cuda").to(dtype)
+    fast = values_and_gradient(prepare_attention(segments, HEADS, 64, dtype), qkv)
     plain = values_and_gradient(ReferenceAttention(segments), qkv.float())
     for actual, expected in zip(fast, plain, strict=True):
         assert (actual - expected).norm() < 0.01 * expected.norm()

@@ -1,5 +1,6 @@
 """BERT's post-norm transformer, on packed rows."""
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
@@ -45,20 +46,28 @@ class Encoder(nn.Module):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.heads, self.head_size = config.num_attention_heads, config.head_size
+        self.is_compiled = False
         self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
 
     def forward(self, states: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
         """[tokens, H] -> [tokens, H], or [len(rows), H] if only `rows` are wanted."""
-        attention = prepare_attention(layout.segments, self.heads, self.head_size, states.dtype)
+        segments, tokens = layout.segments, len(states)
+        # A fixed shape is worth its padding only to compiled code and to a GPU's allocator.
+        if states.is_cpu and segments.real and not self.is_compiled:
+            segments = segments.without_padding()
+            states = states[: segments.lengths.sum()]
+        attention = prepare_attention(segments, self.heads, self.head_size, states.dtype)
         *blocks, last = self.layer
         for block in blocks:
             states = block(states, attention)
-        if rows is None:
-            return last(states, attention)
-        # `forward` skips the compiled call: a few rows are not worth a compilation for each task.
-        return last.forward(states, attention, rows)
+        if rows is not None:
+            # `forward` skips the compiled call: a few rows are not worth compiling for each task.
+            return last.forward(states, attention, rows)
+        states = last(states, attention)
+        return F.pad(states, (0, 0, 0, tokens - len(states))) if len(states) < tokens else states
 
     def compile_blocks(self) -> None:
         """Compile in place. All blocks share one compilation for each size of pack."""
+        self.is_compiled = True
         for block in self.layer:
             block.compile(dynamic=False)

@@ -112,9 +112,9 @@ class GroupedAttention:
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, probability: float) -> Tensor:
-    if probability == 0 or query.is_cuda:
+    if not query.is_cpu:
         return F.scaled_dot_product_attention(query, key, value, mask, probability)
-    # With dropout, SDPA on a CPU has no fused kernel, and works in float32.
+    # On a CPU, SDPA's fused kernel has no dropout, and is slower than this on short sequences.
     bias = query.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
     scores = torch.add(bias, query @ key.mT, alpha=query.shape[-1] ** -0.5)
     return dropout(scores.softmax(-1), probability) @ value

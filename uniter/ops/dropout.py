@@ -18,19 +18,18 @@ def dropout(values: Tensor, probability: float) -> Tensor:
     if values.device.type != "cpu" or dropped_levels == LEVELS:
         return F.dropout(values, probability)
     # The seed comes from torch, so `torch.manual_seed` decides the mask.
-    noise = _noise(torch.randint(1 << 62, ()), values.shape)
-    kept = noise >= dropped_levels - LEVELS // 2
-    return values * kept * (LEVELS / (LEVELS - dropped_levels))
+    kept = _kept(torch.randint(1 << 62, ()), values.shape, dropped_levels)
+    return values * kept.to(values.dtype) * (LEVELS / (LEVELS - dropped_levels))
 
 
-@torch.library.custom_op("uniter::noise", mutates_args=())
-def _noise(seed: Tensor, shape: list[int]) -> Tensor:
-    """Uniform int16 values, four from each 64-bit draw."""
+@torch.library.custom_op("uniter::kept", mutates_args=())
+def _kept(seed: Tensor, shape: list[int], dropped_levels: int) -> Tensor:
+    """A mask, four places from each 64-bit draw. As uint8: torch converts bool far slower."""
     count = math.prod(shape)
-    words = np.random.SFC64(int(seed)).random_raw(-(-count // 4))
-    return torch.from_numpy(words.view(np.int16)[:count].reshape(shape))
+    levels = np.random.SFC64(int(seed)).random_raw(-(-count // 4)).view(np.uint16)[:count]
+    return torch.from_numpy((levels >= dropped_levels).view(np.uint8).reshape(shape))
 
 
-@_noise.register_fake
-def _(seed: Tensor, shape: list[int]) -> Tensor:
-    return seed.new_empty(shape, dtype=torch.int16)
+@_kept.register_fake
+def _(seed: Tensor, shape: list[int], dropped_levels: int) -> Tensor:
+    return seed.new_empty(shape, dtype=torch.uint8)
