@@ -52,7 +52,7 @@ def tfn(fusion: Any) -> Formula:
         z = map(_with_one, x)
         return F.linear(reduce(lambda p, q: (p[:, :, None] * q[:, None]).flatten(1), z), W, b)
 
-    weight = fusion.weight.permute(-1, *map(fusion.axes.index, range(len(fusion.axes))))
+    weight = fusion.weight.permute(0, *(1 + fusion.axes.index(m) for m in sorted(fusion.axes)))
     return Formula(compute, [weight.flatten(1), fusion.bias])
 
 

@@ -32,13 +32,16 @@ class GatedMultimodalUnit(FeatureFusion):
         self.gate = nn.Linear(sum(input_dims), gates * output_dim, bias=False)
 
     def fuse(self, inputs: list[Tensor]) -> Tensor:
-        hidden = (W(x).tanh() for W, x in zip(self.projections, inputs, strict=True))
-        return reduce(torch.add, map(torch.mul, self.gates(inputs), hidden))
+        h = [W(x).tanh() for W, x in zip(self.projections, inputs, strict=True)]
+        z = self.gates(inputs)
+        if self.bimodal:
+            return h[1] + z * (h[0] - h[1])
+        return reduce(torch.add, map(torch.mul, z.split(self.output_dim, 1), h))
 
-    def gates(self, inputs: list[Tensor]) -> Sequence[Tensor]:
-        """-> [B, output_dim] for each modality."""
-        z = self.gate(torch.cat(inputs, 1)).sigmoid()
-        return (z, 1 - z) if self.bimodal else z.split(self.output_dim, 1)
+    def gates(self, inputs: list[Tensor]) -> Tensor:
+        """-> [B, gates * output_dim], from one GEMM."""
+        return self.gate(torch.cat(inputs, 1)).sigmoid()
 
     def readings(self, inputs: Sequence[Input]) -> dict[str, Tensor]:
-        return {"gate": torch.stack([z.mean(1) for z in self.gates(self.prepare(inputs))], 1)}
+        z = self.gates(self.prepare(inputs)).unflatten(1, (-1, self.output_dim)).mean(2)
+        return {"gate": torch.cat([z, 1 - z], 1) if self.bimodal else z}

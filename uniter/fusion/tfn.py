@@ -26,9 +26,9 @@ class TensorFusion(FeatureFusion):
     width that keeps `weight` within `DEFAULT_WEIGHTS`.
 
     Attributes:
-        axes: the modalities from widest to narrowest.
-        weight: [*(width + 1 for each of `axes`), output_dim].
-        outer: how many of the axes form an outer product, which meets `weight` in one GEMM. The
+        axes: the modalities from narrowest to widest.
+        weight: [output_dim, *(width + 1 for each of `axes`)].
+        split: the axes from here on form an outer product, which meets `weight` in one GEMM. The
             others are then contracted one by one, so the whole product is built only where
             nothing else is smaller.
     """
@@ -43,18 +43,18 @@ class TensorFusion(FeatureFusion):
     ) -> None:
         super().__init__(input_dims, output_dim)
         max_width = max_width or _widest(input_dims, output_dim, DEFAULT_WEIGHTS)
-        self.axes = sorted(range(len(input_dims)), key=lambda m: -input_dims[m])
+        self.axes = sorted(range(len(input_dims)), key=lambda m: input_dims[m])
         sizes = [min(input_dims[m], max_width) + 1 for m in self.axes]
         _check_memory(sizes, output_dim, memory_gib or _memory_gib())
         self.features = math.prod(sizes)
-        self.outer = min(
-            range(1, len(sizes) + 1),
-            key=lambda k: math.prod(sizes[:k]) + math.prod(sizes[k:]) * output_dim,
+        self.split = min(
+            range(len(sizes)),
+            key=lambda k: output_dim * math.prod(sizes[:k]) + math.prod(sizes[k:]),
         )
         self.projections = nn.ModuleList(
             nn.Linear(d, max_width) if d > max_width else nn.Identity() for d in input_dims
         )
-        self.weight = nn.Parameter(torch.empty(*sizes, output_dim))
+        self.weight = nn.Parameter(torch.empty(output_dim, *sizes))
         self.bias = nn.Parameter(torch.empty(output_dim))
         self.reset_parameters()
 
@@ -65,10 +65,10 @@ class TensorFusion(FeatureFusion):
 
     def fuse(self, inputs: list[Tensor]) -> Tensor:
         z = [F.pad(self.projections[m](inputs[m]), (0, 1), value=1) for m in self.axes]
-        product = reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), z[: self.outer])
-        fused = product @ self.weight.view(product.shape[1], -1)
-        for vector in z[self.outer :]:
-            fused = (vector[:, None] @ fused.unflatten(1, (vector.shape[1], -1))).squeeze(1)
+        product = reduce(lambda a, b: (a[:, :, None] * b[:, None]).flatten(1), z[self.split :])
+        fused = F.linear(product, self.weight.view(-1, product.shape[1]))
+        for vector in reversed(z[: self.split]):
+            fused = (fused.unflatten(1, (-1, vector.shape[1])) * vector[:, None]).sum(2)
         return fused + self.bias
 
 
