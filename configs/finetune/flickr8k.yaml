@@ -8,7 +8,7 @@ save_every: 1000
 model:
   preset: tiny
 optimizer:
-  learning_rate: 2.0e-4
+  learning_rate: 3.0e-4
   head_multiplier: 1
   warmup: 0.1
   max_grad_norm: 2

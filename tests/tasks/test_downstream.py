@@ -12,6 +12,7 @@ from uniter.train.evaluate import evaluate
 # Task, overrides, metric, and what it must reach on held-out images. Comments give chance.
 CASES = {
     "vqa": ("vqa", [], "accuracy", 0.95),  # 0.25
+    "softmax": ("vqa", ["task.loss=softmax"], "accuracy", 0.95),
     "classification": ("classification", [], "macro_f1", 0.95),
     "multilabel": ("multilabel", [], "samples_f1", 0.9),  # 0.7
     "regression": ("regression", [], "correlation", 0.95),

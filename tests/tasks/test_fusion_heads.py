@@ -121,7 +121,7 @@ def test_the_padded_call_takes_vectors_and_gaps_in_the_regions():
 @pytest.mark.parametrize(
     ("task", "overrides", "message"),
     [
-        ("vqa", ["fusion.name=gnu"], "must be one of"),
+        ("vqa", ["fusion.name=gnu"], "does not exist"),
         ("vqa", ["fusion.name=lmf", "fusion.options.ranc=2"], "ranc"),
         ("vqa", ["fusion.name=gmu", "fusion.vectors=[smell]"], "no vectors named 'smell'"),
         ("vqa", ["data.features=[]"], "or set fusion.name"),

@@ -1,8 +1,10 @@
 """Finetune with several fusions and seeds, and print a table of their scores."""
 
 import argparse
+from statistics import fmean, stdev
 
 from uniter.cli import pretrain
+from uniter.cli.tables import markdown_table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,10 +18,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from uniter.train.compare import compare, comparison_table
+    from uniter.train.compare import compare
     from uniter.train.config import FinetuneConfig
     from uniter.train.config_file import load_config
 
     config = load_config(FinetuneConfig, arguments.config, arguments.overrides)
     fusions = [name.strip() for name in arguments.fusions.split(",") if name]
-    print(comparison_table(compare(config, fusions, arguments.seeds, arguments.split)))
+    results = compare(config, fusions, arguments.seeds, arguments.split)
+    print(markdown_table("fusion", results, _mean_and_deviation))
+
+
+def _mean_and_deviation(values: list[float]) -> str:
+    return f"{fmean(values):.3f}" + (f" ± {stdev(values):.3f}" if len(values) > 1 else "")

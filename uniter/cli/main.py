@@ -19,6 +19,7 @@ COMMANDS = {
     "finetune": "finetune",
     "evaluate": "evaluate",
     "compare": "compare",
+    "analyse": "analyse",
     "bench": "bench",
     "demo": "demo",
 }

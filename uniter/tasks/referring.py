@@ -70,6 +70,11 @@ class UniterForReferringExpressions(UniterForTask):
         slots = torch.arange(scores.shape[1], device=scores.device)
         return scores.masked_fill(slots >= layout.region_counts[:, None], PADDING_SCORE)
 
+    def mean_over_rows(self, readings: Tensor, layout: Layout) -> Tensor:
+        readings = readings.unflatten(0, (len(layout.starts), -1))
+        slots = torch.arange(readings.shape[1], device=readings.device)
+        return masked_mean(readings, slots < layout.region_counts[:, None])
+
     def forward(self, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> TaskOutput:
         """Packing closes any gaps in `region_mask`, so labels and logits are moved to match."""
         names = ("input_ids", "attention_mask", "region_features", "region_boxes", "region_mask")
@@ -103,7 +108,7 @@ class Referring(DownstreamTask):
     Settings = ReferringSettings
     model_class = UniterForReferringExpressions
     label_column = "box"
-    needs_encoder = True
+    needs_encoder, has_fixed_outputs = True, False
     structure = ("mlp",)
 
     def loss_weight(self, examples_per_step: int) -> float:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch.nn.functional as F
@@ -35,7 +35,10 @@ class UniterForVisualQuestionAnswering(UniterForTask):
     """Logits and labels are [B, answers]; labels are scores from 0 to 1."""
 
     head_modules = ("vqa_output",)
-    link = "sigmoid"
+
+    def __init__(self, config: UniterConfig) -> None:
+        self.link = "softmax" if (config.task or {}).get("loss") == "softmax" else "sigmoid"
+        super().__init__(config)
 
     @classmethod
     def original_fields(cls, checkpoint: Checkpoint) -> dict[str, Any]:
@@ -53,6 +56,8 @@ class UniterForVisualQuestionAnswering(UniterForTask):
         return self.vqa_output(pooled)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if self.link == "softmax":
+            return F.cross_entropy(logits, labels.float(), reduction="none")
         return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").sum(1)
 
     def summarise(self, logits: Tensor) -> Tensor:
@@ -62,6 +67,7 @@ class UniterForVisualQuestionAnswering(UniterForTask):
 class VqaSettings(TaskSettings):
     answers: Location | None = None
     min_answer_count: PositiveInt = 9
+    loss: Literal["binary", "softmax"] = "binary"
 
 
 class Vqa(DownstreamTask):

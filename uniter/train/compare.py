@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean, stdev
 
 from uniter.data.example_table import ExampleTable
 from uniter.data.vectors import vector_names
@@ -45,20 +44,6 @@ def compare(
                 results.setdefault(variant, {}).setdefault(name, []).append(value)
     write_json(config.output / f"comparison-{split}.json", results)
     return results
-
-
-def comparison_table(results: Comparison) -> str:
-    """In Markdown: the mean, and the sample standard deviation over seeds."""
-    names = list(next(iter(results.values()), {}))
-    rows = [["fusion", *names], ["---"] * (1 + len(names))]
-    for variant, scores in results.items():
-        cells = (
-            f"{fmean(values):.3f}" + (f" ± {stdev(values):.3f}" if len(values) > 1 else "")
-            for values in scores.values()
-        )
-        rows.append([variant, *cells])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows)
 
 
 def _variants(config: FinetuneConfig, names: Sequence[str]) -> dict[str, FusionSettings | None]:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from uniter.batch import Vectors
 from uniter.errors import UniterError
-from uniter.fusion import FUSIONS, DecisionFusion, Input, Padded, build_fusion
+from uniter.fusion import DecisionFusion, Input, Padded, build_fusion
 from uniter.fusion.inputs import as_vector
+from uniter.fusion.registry import find_fusion
 from uniter.model.config import UniterConfig
 from uniter.model.layers import Dropout, Float32Linear, LayerNorm
 from uniter.settings import Section
@@ -38,9 +39,7 @@ class FusionSettings(Section):
 
     def as_field(self, units: dict[str, dict[str, Any]], hidden_size: int | None) -> dict[str, Any]:
         """`config.fusion`, for vectors with these `units`. No `hidden_size` means no encoder."""
-        if self.name not in FUSIONS:
-            raise UniterError(f"fusion.name must be one of {', '.join(FUSIONS)}, not {self.name}.")
-        states = self.states or ("separate" if FUSIONS[self.name].separate else "joint")
+        states = self.states or _default_states(self.name)
         return {
             "name": self.name,
             "states": states if hidden_size else None,
@@ -56,6 +55,7 @@ class FusionHead(nn.Module):
 
     Attributes:
         names: of the inputs, in order.
+        encoding: "joint" or "separate", or None without an encoder.
     """
 
     def __init__(self, config: UniterConfig, states: list[str], outputs: int, link: Link) -> None:
@@ -67,11 +67,12 @@ class FusionHead(nn.Module):
         self._units_on: dict[tuple[str, torch.device], Tensor] = {}
         self.names = [*states, *self._units]
         widths = [config.hidden_size] * len(states) + [len(each["mean"]) for each in vectors]
-        options = config.fusion.get("options", {})
+        options, method = config.fusion.get("options", {}), find_fusion(name)
+        self.encoding: str | None = config.fusion.get("states", _default_states(name))
 
         self.dropout = Dropout(config.hidden_dropout_prob)
         self.output: nn.Module = nn.Identity()
-        self.has_own_loss = issubclass(FUSIONS.get(name, nn.Module), DecisionFusion)
+        self.has_own_loss = issubclass(method, DecisionFusion)
         if self.has_own_loss:
             options = {"link": link, "hidden_dim": width} | options
             self.method = build_fusion(name, widths, outputs, **options)
@@ -117,8 +118,8 @@ class FusionHead(nn.Module):
         ]
 
 
-def take_rows(each: Input, rows: Tensor) -> Input:
-    return Padded(each.values[rows], each.mask[rows]) if isinstance(each, Padded) else each[rows]
+def _default_states(name: str) -> str:
+    return "separate" if find_fusion(name).separate else "joint"
 
 
 def masked_mean(states: Tensor, is_real: Tensor) -> Tensor:

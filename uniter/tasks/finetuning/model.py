@@ -9,13 +9,14 @@ from transformers.utils import ModelOutput
 
 from uniter.batch import Layout, PackedBatch, Vectors
 from uniter.errors import UniterError
-from uniter.fusion import FUSIONS, Input
+from uniter.fusion import Input
+from uniter.fusion.inputs import take_rows
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.model.padding import PaddedInputs
 from uniter.model.uniter import UniterModel
-from uniter.tasks.finetuning.fusion_head import FusionHead, Link, masked_mean, take_rows
+from uniter.tasks.finetuning.fusion_head import FusionHead, Link, masked_mean
 from uniter.tasks.task import Pack
 
 # A vector [B, d] for each example; or sequences [B, T, d], with a mask [B, T] if they are padded.
@@ -107,6 +108,10 @@ class UniterForTask(UniterPreTrainedModel):
         """[rows, outputs] in float32 -> the logits."""
         return outputs
 
+    def mean_over_rows(self, readings: Tensor, layout: Layout) -> Tensor:
+        """[rows, modalities], reduced where the rows of a sequence vary in number."""
+        return readings
+
     def summarise(self, logits: Tensor) -> Tensor:
         """What evaluation keeps of the logits."""
         return logits
@@ -155,13 +160,12 @@ class UniterForTask(UniterPreTrainedModel):
 
     def fusion_inputs(self, embedded: Embedded) -> list[Input]:
         """One for each of `fusion.names`, with a row for each row of outputs."""
-        assert self.fusion and self.config.fusion
+        assert self.fusion
         vectors = self.fusion.standardised(embedded.vectors, self.dtype)
         if embedded.states is None:
             return vectors
-        layout, default = embedded.layout, FUSIONS[self.config.fusion["name"]].separate
-        states = self.config.fusion.get("states", "separate" if default else "joint")
-        attending = replace(layout, segments=layout.apart) if states == "separate" else layout
+        layout, is_joint = embedded.layout, self.fusion.encoding == "joint"
+        attending = layout if is_joint else replace(layout, segments=layout.apart)
         pooled = self.pool(self.uniter.encoder(embedded.states, attending), layout)
         count = len(pooled[0])
         sequences = torch.arange(count, device=self.device) * len(layout.starts) // count

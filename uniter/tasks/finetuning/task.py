@@ -47,6 +47,7 @@ class DownstreamTask:
         metrics: those that may pick the best checkpoint, the default first, with 1 where higher is
             better and -1 where lower is.
         needs_encoder: whether ready vectors alone cannot do the task.
+        has_fixed_outputs: whether a logit means the same for every image.
         structure: the settings that decide the head's shape.
     """
 
@@ -56,6 +57,7 @@ class DownstreamTask:
     label_column: ClassVar[str | None]
     metrics: ClassVar[dict[str, int]] = {"accuracy": 1}
     needs_encoder: ClassVar[bool] = False
+    has_fixed_outputs: ClassVar[bool] = True
     structure: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, settings: Any, config: UniterConfig, corpus: Corpus, share: Share) -> None:

@@ -1,0 +1,131 @@
+"""What a finetuned model learned: whether it uses interactions, and how it weighs modalities."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uniter.errors import UniterError
+from uniter.files import write_json
+from uniter.fusion.interactions import decompose, largest_count
+from uniter.fusion.plots import plot_interactions, plot_readings
+from uniter.inference.recombination import ThroughTheEncoder, ThroughTheFusion, batches
+from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.task import SWEEP_EXAMPLES
+from uniter.train.saved import SavedModel
+
+MOST_EXAMPLES = 2000
+
+
+@torch.no_grad()
+def analyse(
+    *arguments: Any, out: str | Path | None = None, count: int | None = None, **options: Any
+) -> dict[str, Any]:
+    """Takes the arguments of `SavedModel`. Runs in one process.
+
+    Args:
+        out: a folder for `analysis.json` and the plots.
+        count: how many labelled examples to recombine. The default keeps it to a minute or so.
+    """
+    saved = SavedModel(*arguments, **options)
+    model, task = saved.model.eval(), saved.task
+    if task is None or not isinstance(model, UniterForTask):
+        raise UniterError(
+            "This needs a finetuned model. For a pretrained one, add --task retrieval."
+        )
+    if saved.world.size > 1:
+        raise UniterError("An analysis runs in one process. Start it without a launcher.")
+    examples = np.flatnonzero(task.labelled(task.corpus.data, task.corpus.rows))
+    if len(examples) < 2:
+        raise UniterError(
+            f"The split {saved.split} has no labelled examples. Name another --split."
+        )
+
+    analysis = {"readings": _readings(model, task, examples)}
+    # Swapping the image of a referring expression would swap the regions that are scored.
+    if task.has_fixed_outputs:
+        analysis["interactions"] = _interactions(model, task, examples, count)
+    elif not analysis["readings"]:
+        raise UniterError("For this task only gates can be analysed, and this model has none.")
+    if out:
+        _write(Path(out), analysis)
+    return analysis
+
+
+def _interactions(
+    model: UniterForTask, task: DownstreamTask, examples: np.ndarray, count: int | None
+) -> dict[str, Any]:
+    is_late = model.fusion is not None and model.fusion.encoding != "joint"
+    method = ThroughTheFusion if is_late else ThroughTheEncoder
+    names = method.names(model)
+    count = count or min(largest_count(len(names), method.GRID), MOST_EXAMPLES)
+    if count < 2:
+        raise UniterError("Recombining takes two or more examples. Raise --count.")
+    sample = np.sort(np.random.default_rng(0).permutation(examples)[:count])
+    logits_of = method(model, task, sample)
+
+    def predict(indices: Tensor) -> Tensor:
+        logits = logits_of(indices).view(len(indices), -1, model.outputs)
+        # A softmax ignores what is added to all of its logits, so that is no interaction.
+        return (logits - logits.mean(2, keepdim=True) * (model.link == "softmax")).flatten(1)
+
+    parts = decompose(predict, len(sample), len(names), method.CHUNK)
+
+    orders = {"unimodal (EMAP)": parts.unimodal}
+    if len(names) > 2:
+        orders["unimodal + bimodal"] = parts.unimodal + parts.bimodal
+    scores = {}
+    if task.label_column:  # retrieval is scored on all pairs, not on the true ones
+        for name, logits in (orders | {"full model": parts.full}).items():
+            outputs = model.summarise(logits.float().view(-1, model.outputs))
+            scores[name] = task.scores(sample, outputs.reshape(len(sample), -1).numpy())
+    return {
+        "modalities": names,
+        "examples": len(sample),
+        "variance": dict(list(parts.shares().items())[: max(len(names), 2)]),
+        "metric": task.settings.metric or next(iter(task.metrics)),
+        "scores": scores,
+    }
+
+
+def _readings(model: UniterForTask, task: DownstreamTask, examples: np.ndarray) -> dict[str, Any]:
+    """For each kind of reading, its mean over the examples of each label, commonest first."""
+    if model.fusion is None:
+        return {}
+    found = defaultdict(list)
+    for chunk in np.array_split(examples, -(-len(examples) // SWEEP_EXAMPLES)):
+        for batch in batches(task, task.sequences(chunk), len(chunk), model.device):
+            readings = model.fusion.method.readings(model.fusion_inputs(model.embed(batch)))
+            for kind, values in readings.items():
+                found[kind].append(model.mean_over_rows(values.float(), batch.layout).cpu())
+
+    members = defaultdict(list)
+    for place, labels in enumerate(task.label_sets(examples)):
+        for label in labels:
+            members[label].append(place)
+    labels = sorted(members, key=lambda label: -len(members[label]))
+    tables = {}
+    for kind, parts in found.items():
+        values = torch.cat(parts)
+        values = values.view(len(examples), -1, values.shape[1]).mean(1)
+        names = model.fusion.names[: values.shape[1]]  # MLDL's side information has no weight
+        tables[kind] = {
+            label: dict(zip(names, values[members[label]].mean(0).tolist(), strict=True))
+            for label in labels
+        }
+    return tables
+
+
+def _write(folder: Path, analysis: dict[str, Any]) -> None:
+    write_json(folder / "analysis.json", analysis)
+    if found := analysis.get("interactions"):
+        scores = {name: own[found["metric"]] for name, own in found["scores"].items()}
+        plot_interactions(folder / "interactions.png", found["variance"], scores, found["metric"])
+    for kind, table in analysis["readings"].items():
+        rows = [list(row.values()) for row in table.values()]
+        modalities = list(next(iter(table.values())))
+        plot_readings(folder / f"{kind}.png", rows, list(table), modalities, f"Mean {kind}")
