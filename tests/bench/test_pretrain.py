@@ -26,6 +26,7 @@ def test_the_baseline_gives_our_losses_and_gradients(start):
     ours, task = start
     theirs = copy.deepcopy(ours)
     theirs.uniter.encoder = PaddedEncoder(ours.config)
+    assert theirs.uniter.encoder.bert.config._attn_implementation == "sdpa"
     ours.uniter.encoder.load_state_dict(convert(theirs.uniter.encoder.bert.state_dict()))
 
     def loss_and_gradient(model, step):

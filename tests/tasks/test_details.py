@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoTokenizer
 
 from tests.tasks.problems import COLUMNS, WORDS
 from uniter.batch import to_device
@@ -12,8 +13,9 @@ from uniter.data.examples import write_examples
 from uniter.metrics.classification import multi_label_scores
 from uniter.metrics.retrieval import recalls
 from uniter.tasks.finetuning.predictions import write_csv
-from uniter.tasks.packer import Draft, Packer
+from uniter.tasks.packer import Packer
 from uniter.tasks.retrieval import all_pairs
+from uniter.tasks.vcr import Vcr
 from uniter.train.config import FinetuneConfig, PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World
@@ -65,6 +67,13 @@ def test_vcr_segments(build):
     assert fifth.token_type_ids.tolist() == [0, 0, 0, 0, 2, 2, 3, 3, 3, 3]
     assert first.input_ids[3] == 5 + len(WORDS) + 2
     assert draft.labels.sum() == 2 and draft.labels[0, true] == 1
+
+
+@pytest.mark.hub
+def test_person_tags_have_the_originals_ids():
+    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-cased")
+    Vcr.extend_tokenizer(tokenizer)
+    assert tokenizer.encode("[person_2] dog")[1:-1] == [28998, tokenizer.vocab["dog"]]
 
 
 def test_vcr_reads_true_regions_then_detected_ones(build, problems):
@@ -122,9 +131,8 @@ def test_nlvr2_consistency_groups_by_set_and_sentence(build):
 
 def pair_scores(model, task, texts, shown):
     """Through the ordinary packed path."""
-    draft = Draft.per_example(task.pair_sequences(texts, shown), np.arange(len(texts)))
-    step = to_device(Packer("", {"": 1}, task.share).load(draft), model.device)
-    return World().runner(model).outputs(step.packs)["output"][:, 0]
+    runner = World().runner(model)
+    return task.sweep(runner, lambda i: task.pair_sequences(texts[i], shown[i]), len(texts))[:, 0]
 
 
 def test_all_pairs_equal_single_pairs_and_resume(build, tmp_path):
@@ -144,16 +152,17 @@ def test_all_pairs_equal_single_pairs_and_resume(build, tmp_path):
 
 
 def test_negatives_are_never_true_pairs_and_mining_keeps_the_hardest(build):
-    model, _, run, task = build(
+    model, *_, task = build(
         "retrieval", "task.candidates=20", "task.negatives=2", "examples_per_step=5"
     )
-    runner, candidates = World().runner(model), run.step(0)
-    found = runner.outputs(to_device(candidates.packs, model.device))
-    offered = found["output"][found["example"].argsort()].reshape(5, 2, 20)
-    [pack] = to_device(candidates.then(found).packs, model.device)
-    kept = (
-        runner.call("logits", runner.call("embed", pack.batch))[:25].view(5, 5)[:, 1:].cpu().numpy()
-    )
+    runner, anchors = World().runner(model), np.arange(0, 50, 10)
+    step = task.step(anchors, np.random.default_rng(0), Packer("", {"": 1}, task.share))
+    wrong, true = task.negatives(anchors, 20, np.random.default_rng(0)), anchors.repeat(20)
+    pairs = (true, wrong[:, 0].ravel()), (wrong[:, 1].ravel(), true)
+    offered = np.stack([pair_scores(model, task, *pair).reshape(5, 20) for pair in pairs], axis=1)
+    [pack] = to_device(step.then(runner).packs, model.device)
+    logits = runner.call("logits", runner.call("embed", pack.batch))
+    kept = logits.view(5, 5)[:, 1:].cpu().numpy()
     np.testing.assert_allclose(kept.reshape(5, 2, 2), -np.sort(-offered)[..., :2], atol=1e-5)
 
     examples, images = np.arange(len(task.corpus)), task.corpus.images[:, 0]

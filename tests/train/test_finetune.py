@@ -1,7 +1,9 @@
 """`uniter finetune` and `uniter evaluate`, apart from what is particular to a task."""
 
 import json
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from tests.runs import (
     weights,
 )
 from uniter.cli.main import main
-from uniter.files import read_json
+from uniter.files import read_json, sha256
 from uniter.presets import CONFIGS
 from uniter.train.config import FinetuneConfig
 from uniter.train.config_file import load_config
@@ -135,12 +137,38 @@ def test_presets_are_valid_and_state_their_batch(preset):
     assert ("large" in preset) == ("large" in f"{config.model.checkpoint} {config.model.preset}")
 
 
+@pytest.mark.hub
+def test_from_the_originals_files_to_a_submission(real_data, tmp_path):
+    """Its databases, and a checkpoint in its layout whose features are of another width."""
+    databases, data = real_data / "uniter-lmdb", [tmp_path / "examples", tmp_path / "features"]
+    assert main(["import", "npz", str(databases / "npz/nlvr2_dev"), f"--out={data[1]}"]) == 0
+    command = ["import", "txt-db-nlvr2", str(databases / "txt_db/nlvr2_dev.db"), "--split=train"]
+    assert main([*command, f"--out={data[0]}"]) == 0
+    tensors = torch.load(Path(__file__).parents[1] / "model" / "parity" / "nlvr2_pair.pt")
+    tensors["uniter.embeddings.word_embeddings.weight"] = torch.randn(28996, 128) / 50
+    torch.save(tensors, tmp_path / "nlvr2.pt")
+
+    settings = [f"model.checkpoint={tmp_path}/nlvr2.pt", "model.new_projection=true", "task=nlvr2"]
+    settings += [f"data.examples={data[0]}", f"data.features={data[1]}", "steps=2"]
+    assert finetune("nlvr2-base", tmp_path / "run", *settings) == 0
+    assert read_json(tmp_path / "run" / "run.json")["checkpoint_sha256"] == sha256(
+        tmp_path / "nlvr2.pt"
+    )
+    assert read_json(tmp_path / "run" / "model" / "config.json")["task"]["variant"] == "pair"
+    evaluate(tmp_path / "run" / "model", *data, "train", out=tmp_path)
+    lines = (tmp_path / "submission.csv").read_text().splitlines()
+    assert len(lines) == 8 and all(
+        re.fullmatch(r"\w+(-\d+){3},(True|False)", line) for line in lines
+    )
+
+
 @on_cpu
 @pytest.mark.parametrize(
     ("task", "stage", "overrides"),
     [
         ("retrieval", 3, ["task.candidates=4", "task.negatives=2"]),
         ("nlvr2", 3, ["optimizer.head_multiplier=3"]),
+        ("referring", 3, ["fusion={name: smro, vectors: [sound], options: {branch: lmf}}"]),
         ("vcr", 2, ["model.freeze_encoder=true"]),
     ],
 )

@@ -20,7 +20,7 @@ class PaddedEncoder(nn.Module):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         fields = {name: getattr(config, name) for name in SHARED_FIELDS}
-        self.bert = BertEncoder(BertConfig(**fields | {"attn_implementation": "sdpa"}))
+        self.bert = BertEncoder(BertConfig.from_dict(fields, attn_implementation="sdpa"))
         for module in self.modules():
             if isinstance(module, nn.Linear):
                 nn.init.normal_(module.weight, std=config.initializer_range)

@@ -79,7 +79,7 @@ class _ColumnFinder:
         return sum(bool(_fits(c, headings)) for c in self.wanted.values() if c.required)
 
     def places(self, number: int, headings: Sequence[str]) -> dict[str, int]:
-        places = {}
+        places: dict[str, int] = {}
         for name, column in self.wanted.items():
             fits = _fits(column, headings)
             if fits and "*" in column.name:

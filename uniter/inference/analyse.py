@@ -12,10 +12,9 @@ from uniter.errors import UniterError
 from uniter.files import write_json
 from uniter.fusion.interactions import decompose, largest_count
 from uniter.fusion.plots import plot_interactions, plot_readings
-from uniter.inference.recombination import ThroughTheEncoder, ThroughTheFusion, batches
+from uniter.inference.recombination import ThroughTheEncoder, ThroughTheFusion, example_batches
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.task import SWEEP_EXAMPLES
 from uniter.train.saved import SavedModel
 
 MOST_EXAMPLES = 2000
@@ -97,11 +96,10 @@ def _readings(model: UniterForTask, task: DownstreamTask, examples: np.ndarray) 
     if model.fusion is None:
         return {}
     found = defaultdict(list)
-    for chunk in np.array_split(examples, -(-len(examples) // SWEEP_EXAMPLES)):
-        for batch in batches(task, task.sequences(chunk), len(chunk), model.device):
-            readings = model.fusion.method.readings(model.fusion_inputs(model.embed(batch)))
-            for kind, values in readings.items():
-                found[kind].append(model.mean_over_rows(values.float(), batch.layout).cpu())
+    for batch in example_batches(task, examples, model.device):
+        readings = model.fusion.method.readings(model.fusion_inputs(model.embed(batch)))
+        for kind, values in readings.items():
+            found[kind].append(model.mean_over_rows(values.float(), batch.layout).cpu())
 
     members = defaultdict(list)
     for place, labels in enumerate(task.label_sets(examples)):

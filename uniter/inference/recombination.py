@@ -1,5 +1,6 @@
 """A trained model's logits on examples whose modalities come from different examples."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -14,20 +15,28 @@ from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.packer import Draft, Packer
 
+EXAMPLES_AT_A_TIME = 256
 
-def batches(
-    task: DownstreamTask, sequences: Sequences, count: int, device: torch.device
-) -> list[PackedBatch]:
-    """`sequences` holds `count` examples."""
-    step = Packer("", {"": 1}, task.share).load(Draft.per_example(sequences, np.arange(count)))
-    return [to_device(pack.batch, device) for pack in step.packs]
+
+def example_batches(
+    task: DownstreamTask, examples: np.ndarray, device: torch.device
+) -> Iterator[PackedBatch]:
+    for chunk in np.array_split(examples, -(-len(examples) // EXAMPLES_AT_A_TIME)):
+        yield from _batches(task, task.sequences(chunk), len(chunk), device)
+
+
+def _batches(
+    task: DownstreamTask, sequences: Sequences, examples: int, device: torch.device
+) -> Iterator[PackedBatch]:
+    step = Packer("", {"": 1}, task.share).load(Draft.per_example(sequences, np.arange(examples)))
+    return (to_device(pack.batch, device) for pack in step.packs)
 
 
 class ThroughTheEncoder:
     """Where text and image attend to each other, each recombination takes a whole pass."""
 
     GRID = 40_000
-    CHUNK = 512
+    CHUNK = EXAMPLES_AT_A_TIME
 
     def __init__(self, model: UniterForTask, task: DownstreamTask, examples: np.ndarray) -> None:
         self._model, self._task, self._examples = model, task, examples
@@ -47,7 +56,7 @@ class ThroughTheEncoder:
             vector_owners=chosen[:, 2:].repeat(len(texts.lengths) // len(chosen), axis=0),
         )
         logits = [
-            model.logits(model.embed(b)) for b in batches(task, mixed, len(chosen), model.device)
+            model.logits(model.embed(b)) for b in _batches(task, mixed, len(chosen), model.device)
         ]
         return torch.cat(logits).view(len(chosen), -1)
 
@@ -59,10 +68,11 @@ class ThroughTheFusion:
     CHUNK = 4096
 
     def __init__(self, model: UniterForTask, task: DownstreamTask, examples: np.ndarray) -> None:
-        packed = batches(task, task.sequences(examples), len(examples), model.device)
-        parts = [model.fusion_inputs(model.embed(batch)) for batch in packed]
+        parts = []
+        for batch in example_batches(task, examples, model.device):
+            parts.append(model.fusion_inputs(model.embed(batch)))
         self._inputs = [_joined(modality) for modality in zip(*parts, strict=True)]
-        self._model, self._layout = model, packed[0].layout
+        self._model, self._layout = model, batch.layout
         first = self._inputs[0]
         rows = len(first.values if isinstance(first, Padded) else first)
         self._rows = torch.arange(rows).view(len(examples), -1)  # of each example

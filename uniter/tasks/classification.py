@@ -158,7 +158,7 @@ class MultiLabel(DownstreamTask):
 
 
 class Regression(DownstreamTask):
-    model_class = UniterForClassification
+    model_class: ClassVar[type[UniterForTask]] = UniterForClassification
     label_column = "value"
     metrics = {"mae": -1, "rmse": -1, "correlation": 1}
 

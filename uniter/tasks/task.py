@@ -13,7 +13,7 @@ from tqdm import tqdm
 from uniter.batch import PackedBatch
 from uniter.data.prefetch import prefetch
 
-SWEEP_EXAMPLES = 1024
+SWEEP_SEQUENCES = 1024  # loaded at a time, when scoring
 
 Outputs = dict[str, np.ndarray]
 
@@ -57,17 +57,17 @@ class Step:
         source: the data set that the examples come from.
         weights: of each loss.
         examples, tokens, targets: counted over all ranks, without padding.
-        then: if given, these packs are only to be scored, and this makes the step to train on from
-            their outputs, as in mining hard negatives.
+        then: if given, there are no packs yet, and this makes the real step with the model's help,
+            as in mining hard negatives.
     """
 
     source: str
     packs: list[Pack]
     weights: dict[str, float]
-    examples: int
-    tokens: int
-    targets: int
-    then: Callable[[Outputs], "Step"] | None = None
+    examples: int = 0
+    tokens: int = 0
+    targets: int = 0
+    then: Callable[["Runner"], "Step"] | None = None
 
 
 @dataclass(frozen=True)
@@ -93,10 +93,10 @@ class Runner:
         ranks = self.gather(dict(parts))
         return {name: np.concatenate([p for rank in ranks for p in rank[name]]) for name in parts}
 
-    def sweep(self, step: Callable[[slice], Step], examples: int) -> Outputs:
-        """`outputs` for all examples, which `step` loads a slice at a time."""
-        starts = range(0, examples, SWEEP_EXAMPLES)
-        slices = [slice(start, min(start + SWEEP_EXAMPLES, examples)) for start in starts]
+    def sweep(self, step: Callable[[slice], Step], examples: int, size: int) -> Outputs:
+        """`outputs` for all examples, which `step` loads `size` at a time."""
+        starts = range(0, examples, size)
+        slices = [slice(start, min(start + size, examples)) for start in starts]
         steps = prefetch(step, slices, self.device)
         shown = tqdm(steps, "Scoring", len(slices), leave=False, delay=2, disable=self.rank > 0)
         return self.outputs(pack for each in shown for pack in each.packs)

@@ -39,7 +39,7 @@ def train(
             log.start_clock()
             for number, step in enumerate(steps, done + 1):
                 if step.then:
-                    step = to_device(step.then(engine.runner.outputs(step.packs)), world.device)
+                    step = to_device(step.then(engine.runner), world.device)
                 _seed_dropout(config.seed, number, world)
                 rate, stage = schedule(config, number, model.stages)
                 log.record(number, step, engine.step(step, rate, stage))

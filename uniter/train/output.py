@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from uniter.errors import UniterError
-from uniter.files import read_json, write_json
+from uniter.files import read_json, sha256, write_json
 from uniter.train.checkpoints import list_checkpoints
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World
@@ -74,6 +74,7 @@ class Output:
             lock.release()
 
     def write_record(self, world: World, facts: dict[str, Any]) -> None:
+        start = Path(self.config.model.checkpoint or "")
         record = {
             "engine": "plain" if world.zero_stage is None else "deepspeed",
             "world_size": world.size,
@@ -81,6 +82,7 @@ class Output:
             "device": world.device.type,
             "precision": world.precision,
             **facts,
+            "checkpoint_sha256": sha256(start) if start.is_file() else None,
             "versions": {name: importlib.metadata.version(name) for name in LIBRARIES},
             "recipe": self.config.recipe(),
             "config": self.config.model_dump(mode="json"),

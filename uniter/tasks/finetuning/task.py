@@ -17,7 +17,7 @@ from uniter.model.config import UniterConfig
 from uniter.settings import Section
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.packer import Draft, Packer
-from uniter.tasks.task import Runner, Share, Step
+from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Share, Step
 
 logger = logging.getLogger(__name__)
 
@@ -134,20 +134,27 @@ class DownstreamTask:
 
     def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
         """`scratch` is a folder where a long evaluation may keep its progress."""
-        packer = Packer(self.settings.name, {self.settings.name: 1.0}, self.share)
-
-        def step(which: slice) -> Step:
-            examples = np.arange(which.start, which.stop)
-            return packer.load(Draft.per_example(self.sequences(examples), examples))
-
-        found = runner.sweep(step, len(self.corpus))
-        order = self.corpus.rows[found["example"]].argsort()
-        examples, outputs = found["example"][order], found["output"][order]
+        examples = self.corpus.rows.argsort()
+        outputs = self.sweep(runner, self.sequences, len(self.corpus))[examples]
         known = self.labelled(self.corpus.data, self.corpus.rows[examples])
         if known.any() and not known.all():
             logger.warning("%d examples have no label: predicted, but not scored", (~known).sum())
         scores = self.scores(examples[known], outputs[known]) if known.any() else {}
         return Result(scores, lambda folder: self.write(examples, outputs, folder))
+
+    def sweep(
+        self, runner: Runner, sequences: Callable[[np.ndarray], Sequences], count: int
+    ) -> np.ndarray:
+        """The model's outputs [count, ...] for items whose `sequences` go by their numbers."""
+        packer = Packer(self.settings.name, {self.settings.name: 1.0}, self.share)
+
+        def step(which: slice) -> Step:
+            numbers = np.arange(which.start, which.stop)
+            return packer.load(Draft.per_example(sequences(numbers), numbers))
+
+        size = SWEEP_SEQUENCES * self.share.ranks // len(sequences(np.arange(1)).lengths)
+        found = runner.sweep(step, count, size)
+        return found["output"][found["example"].argsort()]
 
     def values(self, column: str, examples: np.ndarray) -> list[Any]:
         return self.corpus.data.column(column, self.corpus.rows[examples]).to_pylist()

@@ -11,7 +11,7 @@ from uniter.data.corpus import Corpus
 from uniter.data.plan import Mixture, PairStream
 from uniter.objectives import wra
 from uniter.tasks.pretraining.source import Objective, Source
-from uniter.tasks.task import Runner, Share, Step
+from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Share, Step
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class Validation:
             pairs = stream.take(which.start, which.stop - which.start)
             return source.packer.load(source.draft(pairs, which.start))
 
-        outputs, scores = runner.sweep(step, len(source.corpus)), {}
+        outputs, scores = runner.sweep(step, len(source.corpus), SWEEP_SEQUENCES), {}
         for name in source.packer.weights:
             prefix = f"{self._name}/{name}{suffix}"
             scores[f"{prefix}/loss"] = float(outputs[f"{name}/loss"].mean(dtype=np.float64))

@@ -1,7 +1,6 @@
 """Triplet training, with random or mined negatives, and recall over all pairs."""
 
 import copy
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,7 +16,7 @@ from uniter.tasks.finetuning.task import DownstreamTask, Result, TaskSettings
 from uniter.tasks.packer import Draft, Packer
 from uniter.tasks.retrieval.all_pairs import AllPairs
 from uniter.tasks.retrieval.model import UniterForImageTextRetrieval
-from uniter.tasks.task import Outputs, Runner, Step
+from uniter.tasks.task import Runner, Step
 
 LISTED = 10
 
@@ -66,13 +65,15 @@ class Retrieval(DownstreamTask):
         candidates = self.negatives(examples, self.settings.candidates, rng)
         texts, shown = (side[:, 1:].ravel() for side in _pairs(examples, candidates))
 
-        def keep_hardest(found: Outputs) -> Step:
-            scores = found["output"][found["example"].argsort()].reshape(candidates.shape)
-            hardest = (-scores).argsort(axis=2, kind="stable")[..., : self.settings.negatives]
-            return packer.load(self._triplets(examples, np.take_along_axis(candidates, hardest, 2)))
+        def keep_hardest(runner: Runner) -> Step:
+            scores = self.sweep(
+                runner, lambda i: self.pair_sequences(texts[i], shown[i]), len(texts)
+            )
+            order = (-scores).reshape(candidates.shape).argsort(axis=2, kind="stable")
+            hardest = np.take_along_axis(candidates, order[..., : self.settings.negatives], 2)
+            return packer.load(self._triplets(examples, hardest))
 
-        scoring = Draft.per_example(self.pair_sequences(texts, shown), np.arange(len(texts)))
-        return replace(replace(packer, limit=None).load(scoring), then=keep_hardest)
+        return Step(packer.source, [], packer.weights, then=keep_hardest)
 
     def for_validation(self) -> Self:
         """A fixed random sample of `validation_images`, with all their captions."""
