@@ -61,6 +61,7 @@ def small_config(small_data):
         "seed": 1,
         "precision": "fp32",
         "log_every": 1,
+        "compile": False,
         "model": {
             "preset": str(small_data / "model.json"),
             "from_scratch": True,

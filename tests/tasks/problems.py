@@ -79,6 +79,7 @@ class Problems:
             "steps": 150,
             "examples_per_step": 32,
             "precision": "fp32",
+            "compile": False,
             "model": model | {"tokenizer": str(self.folder / "tokenizer")},
             "optimizer": {"learning_rate": 3e-3, "warmup": 0.1, "max_grad_norm": 1},
             "data": {

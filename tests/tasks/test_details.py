@@ -19,6 +19,7 @@ from uniter.tasks.vcr import Vcr
 from uniter.train.config import FinetuneConfig, PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World
+from uniter.train.evaluate import evaluate
 from uniter.train.finetune import build_finetuning
 from uniter.train.pretrain import build_pretraining
 
@@ -99,6 +100,11 @@ def test_vcr_second_stage_masks_each_segment_and_keeps_the_mlm_head(problems, tm
     old, new = first.cls.predictions, second.cls.predictions
     assert new.bias.equal(torch.cat([old.bias, torch.zeros(81)]))
     torch.testing.assert_close(new.transform.state_dict(), old.transform.state_dict())
+
+    second.save_pretrained(tmp_path / "second")
+    data = problems.folder / "vcr", problems.folder / "features"
+    scores = evaluate(tmp_path / "second", *data, tokenizer=str(problems.folder / "tokenizer"))
+    assert scores["test/mlm/loss"] > 0
 
     [pack] = task.sources[0].packer.load(task.sources[0].step(0, 1)).packs
     targets = pack.targets["mlm"]

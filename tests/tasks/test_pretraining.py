@@ -89,6 +89,7 @@ def test_packs_give_the_padded_calls_losses_and_gradients(small_config, objectiv
 
 
 def test_compiled_blocks_match_eager_ones_and_compile_once(small_config):
+    torch.compiler.reset()
     model, task = build(small_config)
     compiled = copy.deepcopy(model)
     compiled.uniter.encoder.compile_blocks()
@@ -110,6 +111,7 @@ def test_shapes_are_fixed_and_packs_are_full(small_config):
             rows += pack.batch.layout.capacity.tokens
         tokens += step.tokens
     assert len(shapes) == 5
+    assert len({tuple(source.packer.limit[[0, 3]]) for source in task.sources}) == 1
     assert tokens / rows > 0.97
 
 

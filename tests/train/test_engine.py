@@ -72,6 +72,7 @@ def test_fp16_skips_an_overflowing_step_and_lowers_its_scale(small_config):
 
 @pytest.mark.gpu
 def test_the_compiled_bf16_path_matches_float32_and_never_waits(small_config):
+    torch.compiler.reset()
     engine, steps, reference = start(small_config, "bf16")
     engine.model.uniter.encoder.compile_blocks()
     norms = [engine.step(step, 1e-3).gradient_norm for step in steps]

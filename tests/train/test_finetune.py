@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -62,6 +63,18 @@ def test_resuming_is_exact(run, problems, tmp_path):
     shutil.copytree(run / "model", resumed / "best" / str(step))
     assert finetune(problems.config("vqa"), resumed, *SETTINGS) == 0
     assert_same_run(resumed, run, tolerance=0)
+
+
+def test_a_run_does_not_resume_on_a_table_that_has_changed(problems, tmp_path, capsys):
+    config, examples = problems.config("vqa"), tmp_path / "examples"
+    shutil.copytree(problems.folder / "vqa", examples)
+    settings = ["steps=2", "save_every=1", f"data.examples={examples}"]
+    assert finetune(config, tmp_path / "run", *settings) == 0
+    resumed = interrupted_copy(tmp_path / "run", tmp_path / "resumed", step=1)
+    table = pq.read_table(examples / "examples.parquet")
+    pq.write_table(table.slice(1), examples / "examples.parquet")
+    assert finetune(config, resumed, *settings) == 1
+    assert f"SHA-256 of {examples}" in capsys.readouterr().err
 
 
 def moved_by_one_step(run, problems, output, *overrides):
@@ -132,7 +145,8 @@ def test_evaluating_a_head_that_was_never_trained_is_refused(run, problems, caps
 
 @pytest.mark.parametrize("preset", [path.stem for path in (CONFIGS / "finetune").iterdir()])
 def test_presets_are_valid_and_state_their_batch(preset):
-    config = load_config(FinetuneConfig, preset)
+    config = load_config(FinetuneConfig, preset, ["task.metric=any"])
+    assert config.task.metric == "any"
     assert "examples_per_step" in config.model_fields_set
     assert ("large" in preset) == ("large" in f"{config.model.checkpoint} {config.model.preset}")
 

@@ -41,12 +41,14 @@ class Checkpoint:
     def read(cls, source: str | os.PathLike, **hub: Any) -> Self:
         """`source` is a folder, a hub id or a file. `hub` takes options such as `revision`."""
         name, path = os.fspath(source), Path(source)
+        if path.is_file() and path.suffix != ".pt" and path.with_name("config.json").is_file():
+            raise UniterError(f"{name} is part of a saved model. Give its folder, {path.parent}.")
         if path.is_file():
             logger.info("Reading %s (SHA-256 %s)", path, sha256(path))
             tensors = original.read_tensors([path])
             fields = original.config_fields(tensors, original.stated_config(path))
             return cls(name, tensors, fields, file=path)
-        if not path.exists() and (path.suffix in (".pt", ".pth", ".bin") or path.is_absolute()):
+        if not path.exists() and not _could_be_a_hub_id(name):
             raise UniterError(f"{name} does not exist. Check the path.")
 
         stated, _ = PreTrainedConfig.get_config_dict(name, **hub)
@@ -93,6 +95,14 @@ class Checkpoint:
                 grown[name] = torch.cat([old, deviation * torch.randn(count, *old.shape[1:])])
         size = config.vocab_size + count
         return replace(self, tensors=self.tensors | grown).with_fields(vocab_size=size)
+
+
+def _could_be_a_hub_id(name: str) -> bool:
+    owner, *rest = name.split("/")
+    is_file_name = name.endswith((".pt", ".pth", ".bin"))
+    return not (
+        is_file_name or len(rest) > 1 or owner in ("", ".", "..", "~") or Path(owner).is_dir()
+    )
 
 
 def _weight_files(source: str, hub: dict[str, Any]) -> list[Path]:

@@ -1,5 +1,6 @@
 """BERT's post-norm transformer, on packed rows."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
@@ -8,6 +9,8 @@ from uniter.batch import Layout
 from uniter.model.config import UniterConfig
 from uniter.model.layers import Dropout, LayerNorm
 from uniter.ops.attention import Attention, prepare_attention
+
+MAX_PACK_SIZES = 128
 
 
 class AddAndNorm(nn.Module):
@@ -68,6 +71,9 @@ class Encoder(nn.Module):
 
     def compile_blocks(self) -> None:
         """Compile in place. All blocks share one compilation for each size of pack."""
+        # Each data set has its own size, and past this limit torch would quietly stop compiling.
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, MAX_PACK_SIZES)
         self.is_compiled = True
         for block in self.layer:
             block.compile(dynamic=False)

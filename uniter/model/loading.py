@@ -25,6 +25,7 @@ class UniterPreTrainedModel(PreTrainedModel):
     config_class = UniterConfig
     base_model_prefix = "uniter"
     config: UniterConfig
+    accepts_loss_kwargs = False  # tells transformers' Trainer to pass the inputs alone
 
     @property
     def stages(self) -> int:
@@ -49,7 +50,10 @@ class UniterPreTrainedModel(PreTrainedModel):
         hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
         checkpoint = Checkpoint.read(source, **hub)
         if config := options.pop("config", None):
+            is_path = isinstance(config, str | os.PathLike)
+            config = UniterConfig.from_pretrained(config) if is_path else config
             checkpoint = checkpoint.with_fields(**config.to_dict())
+        options = {k: v for k, v in options.items() if not (k.endswith("dtype") and v == "auto")}
         checkpoint = cls.adapt(checkpoint)
         config, options = UniterConfig.from_dict(
             dict(checkpoint.fields), return_unused_kwargs=True, **options

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from transformers import AutoModel
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, can_return_tuple
 
 from uniter.batch import PackedBatch
 from uniter.model.config import UniterConfig
@@ -42,6 +42,7 @@ class UniterModel(UniterPreTrainedModel):
         self.pooler = Pooler(config)
         self.post_init()
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor | None = None,

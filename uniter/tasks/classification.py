@@ -26,7 +26,8 @@ LINKS: dict[str | None, Link] = {"regression": "identity", "multi_label_classifi
 
 
 class UniterForClassification(UniterForTask):
-    """Logits are [B, num_labels]. Labels follow `config.problem_type`, as in transformers.
+    """Logits are [B, num_labels]. Labels follow `config.problem_type`: by default
+    regression with one label, and else single-label classification.
 
     For "regression", `config.task` may hold the `mean` and `deviation` of the targets. The head
     then works in those units, and the logits come out in the targets' own.
@@ -35,6 +36,9 @@ class UniterForClassification(UniterForTask):
     head_modules = ("classifier",)
 
     def __init__(self, config: UniterConfig) -> None:
+        if config.problem_type is None:
+            single = len(config.labels) == 1
+            config.problem_type = "regression" if single else "single_label_classification"
         self.link = LINKS.get(config.problem_type, "softmax")
         super().__init__(config)
 
@@ -57,6 +61,10 @@ class UniterForClassification(UniterForTask):
                     logits, labels.float(), reduction="none"
                 )
                 return losses.sum(1)
+            case _ if labels.ndim > 1:
+                raise UniterError(
+                    'For labels [B, n], set problem_type="multi_label_classification".'
+                )
             case _:
                 return F.cross_entropy(logits, labels, reduction="none")
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
+from transformers.utils import can_return_tuple
 
 from uniter.batch import Layout
 from uniter.files import write_json
@@ -75,6 +76,7 @@ class UniterForReferringExpressions(UniterForTask):
         slots = torch.arange(readings.shape[1], device=readings.device)
         return masked_mean(readings, slots < layout.region_counts[:, None])
 
+    @can_return_tuple
     def forward(self, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> TaskOutput:
         """Packing closes any gaps in `region_mask`, so labels and logits are moved to match."""
         names = ("input_ids", "attention_mask", "region_features", "region_boxes", "region_mask")

@@ -1,6 +1,6 @@
 """A run's settings. docs/config.md describes each."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -96,6 +96,9 @@ class TrainConfig(Section):
     save_every: NonNegativeInt = 5000
     keep_checkpoints: PositiveInt = 2
 
+    def data_sets(self) -> Sequence[DataSettings]:
+        raise NotImplementedError
+
     def recipe(self) -> dict[str, Any]:
         """The settings that decide what is computed, by dotted key. The rest decide only how."""
         how = {"output", "precision", "tokens_per_pack", "compile", "deepspeed"}
@@ -109,6 +112,9 @@ class PretrainConfig(TrainConfig):
     data: Annotated[dict[str, MixedDataSettings], Field(min_length=1)]
     wra_weight: NonNegativeFloat = wra.WEIGHT
 
+    def data_sets(self) -> Sequence[DataSettings]:
+        return list(self.data.values())
+
 
 class FinetuneConfig(TrainConfig):
     kind = "finetune"
@@ -118,6 +124,9 @@ class FinetuneConfig(TrainConfig):
     fusion: FusionSettings | None = None
     validate_every: NonNegativeInt = 500
     save_every: NonNegativeInt = 500
+
+    def data_sets(self) -> Sequence[DataSettings]:
+        return [self.data]
 
 
 def _dotted(values: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:

@@ -39,6 +39,8 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         # Changing one ratio of the default mix must keep the others.
         fresh = dict(MixedDataSettings.model_fields["mix"].default) if section == "mix" else {}
         inner = values.get(section) or fresh
+        if section == "task" and isinstance(inner, str):
+            inner = {"name": inner}
         if not isinstance(inner, dict):
             raise UniterError(f"Cannot set {key}: {section} is a single value, not a section.")
         values[section] = dict(inner)  # a copy, since YAML's anchors share one section among many

@@ -4,11 +4,14 @@ import importlib.metadata
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
+from uniter.data.examples import examples_path
+from uniter.data.store import Manifest
 from uniter.errors import UniterError
 from uniter.files import read_json, sha256, write_json
 from uniter.train.checkpoints import list_checkpoints
@@ -31,6 +34,15 @@ class Output:
     def newest_checkpoint(self) -> Path | None:
         return next(reversed(list_checkpoints(self.checkpoints)), None)
 
+    @cached_property
+    def _recipe(self) -> dict[str, Any]:
+        """With the data's contents: a table imported anew can have other splits and labels."""
+        recipe = self.config.recipe()
+        for data in self.config.data_sets():
+            recipe[f"SHA-256 of {data.examples}"] = sha256(examples_path(data.examples))
+            recipe |= {f"manifest of {s}": Manifest.read(s).model_dump() for s in data.features}
+        return recipe
+
     def is_finished(self) -> bool:
         self._check_recipe()
         if finished := self.model.exists():
@@ -45,7 +57,7 @@ class Output:
             raise UniterError(
                 f"{self.folder} holds a model but no run.json. Choose another output."
             )
-        before, now = read_json(self._record)["recipe"], self.config.recipe()
+        before, now = read_json(self._record)["recipe"], self._recipe
         changes = [
             f"\n  {key}: {before.get(key)} there, {now.get(key)} here"
             for key in before | now
@@ -53,8 +65,8 @@ class Output:
         ]
         if changes:
             raise UniterError(
-                f"{self.folder} holds a run with other settings. Choose another output, or undo "
-                f"these changes to resume it:{''.join(changes)}"
+                f"{self.folder} holds a run with other settings or data. Choose another output, "
+                f"or undo these changes to resume it:{''.join(changes)}"
             )
 
     @contextmanager
@@ -84,7 +96,7 @@ class Output:
             **facts,
             "checkpoint_sha256": sha256(start) if start.is_file() else None,
             "versions": {name: importlib.metadata.version(name) for name in LIBRARIES},
-            "recipe": self.config.recipe(),
+            "recipe": self._recipe,
             "config": self.config.model_dump(mode="json"),
         }
         if world.is_main:

@@ -6,9 +6,11 @@ from pathlib import Path
 
 from uniter.data.corpus import open_corpus
 from uniter.data.example_data import ExampleData, Needs
+from uniter.data.example_table import ExampleTable
 from uniter.errors import UniterError
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.precision import Precision
+from uniter.tasks import vcr
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.registry import TASKS, trained_task
@@ -67,9 +69,14 @@ class SavedModel:
             needs = replace(task_class.needs, vectors=checkpoint.config.vector_names)
             if vocabulary:
                 task_class.extend_tokenizer(vocabulary)
+        elif vocabulary and "answer_choices" in ExampleTable(Path(examples)).columns:
+            needs = vcr.Vcr.needs
+            vcr.Vcr.extend_tokenizer(vocabulary)
         data = ExampleData(Path(examples), list(map(Path, stores)), vocabulary, needs)
         room = room_for_wordpieces(checkpoint.config, needs.texts_per_sequence)
         self.checkpoint, self.corpus = checkpoint, open_corpus(data, data.rows(split), room)
+        if name == PRETRAINING and needs is vcr.Vcr.needs:
+            self.corpus = vcr.with_true_choices(self.corpus)
 
         self.model = build_model(model_class, checkpoint, vocabulary, settings, data.store.stores)
         self.runner = self.world.runner(self.model.to(self.world.device, self.world.dtype))

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, can_return_tuple
 
 from uniter.batch import Layout, PackedBatch, Vectors
 from uniter.errors import UniterError
@@ -118,6 +118,7 @@ class UniterForTask(UniterPreTrainedModel):
 
     # What callers use
 
+    @can_return_tuple
     def forward(
         self,
         *args: Any,

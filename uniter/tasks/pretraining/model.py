@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import AutoModelForPreTraining
 from transformers import initialization as init
-from transformers.utils import ModelOutput
+from transformers.utils import ModelOutput, can_return_tuple
 
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
@@ -70,6 +71,15 @@ class UniterForPreTraining(UniterPreTrainedModel):
         if isinstance(module, mlm.MlmHead | mrfr.MrfrHead):
             init.zeros_(module.bias)
 
+    def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
+        """transformers knows of the tied decoder, but not of the bias beside it."""
+        words, head = super().resize_token_embeddings(*args, **kwargs), self.cls["predictions"]
+        assert isinstance(head, mlm.MlmHead)
+        head.decoder.out_features = len(words.weight)
+        head.bias = nn.Parameter(F.pad(head.bias.detach(), (0, len(words.weight) - len(head.bias))))
+        return words
+
+    @can_return_tuple
     def forward(
         self,
         *args: Any,

@@ -44,11 +44,12 @@ class Pretraining:
             sources = [
                 Source(each.name, each.train, o, share, seeds, wra_weight) for o in objectives
             ]
-            # One token count for a whole data set, so that its objectives share compiled blocks.
+            # The same tokens and sequences throughout, so that objectives share compiled blocks.
             limits = [source.fix_shapes(examples_per_step) for source in sources]
-            tokens = max(limit[0] for limit in limits)
-            for limit in limits:
-                limit[0] = tokens
+            tokens, _, _, sequences, _ = np.max(limits, axis=0)
+            for source, limit in zip(sources, limits, strict=True):
+                limit[0], limit[3] = tokens, sequences
+                limit[4] = sequences if source.objective == "itm" else limit[4]
             self.sources += sources
             ratios += [each.mix[name] for name in objectives]
             if each.validation:
