@@ -6,8 +6,14 @@ examples_per_step: 64
 save_every: 1000
 model:
   preset: tiny
+  dropout: 0.25
+# On val, this beat the plain head.
+fusion:
+  name: linear_sum
+  states: separate
+  width: 512
 optimizer:
-  learning_rate: 3.0e-4
+  learning_rate: 5.0e-4
   head_multiplier: 3
   warmup: 0.1
   max_grad_norm: 2

@@ -1,10 +1,10 @@
 # Ready vectors, with no encoder. finetune/fusions.sh prepares the data.
 output: runs/mfeat/finetune
 task: classification
-steps: 300
+steps: 240
 examples_per_step: 64
-validate_every: 50
-log_every: 50
+validate_every: 80
+log_every: 80
 save_every: 0
 fusion:
   name: gmu

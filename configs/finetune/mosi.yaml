@@ -1,7 +1,7 @@
 # Ready vectors, with no encoder. finetune/fusions.sh prepares the data.
 output: runs/mosi/finetune
 task: classification
-steps: 300
+steps: 150
 examples_per_step: 64
 validate_every: 30
 log_every: 30
