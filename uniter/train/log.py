@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -86,7 +87,7 @@ class RunLog:
     def scores(self, number: int, scores: dict[str, float]) -> None:
         if scores and self._world.is_main:
             self._write(number, "validation", scores)
-            tqdm.write(f"\nValidation after step {number}\n{score_table(scores)}")
+            tqdm.write(f"\nValidation after step {number}\n{score_table(scores)}", sys.stderr)
 
     @property
     def _is_fp16(self) -> bool:
