@@ -24,7 +24,7 @@ from uniter.train.pretrain import pretrain
 MIX = {"itm": 5, "mlm": 4, "mrfr": 1, "mrc": 1, "mrc_kl": 1}
 
 
-def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1800) -> dict[str, float]:
+def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1200) -> dict[str, float]:
     """Run again, it keeps what is finished. Returns the scores on held-out scenes."""
     folder = folder.resolve()
     images, features = folder / "images", folder / "features"
@@ -40,8 +40,8 @@ def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1800) -> dict[s
 
     _announce("Pretraining a tiny UNITER with all six objectives")
     data = {"examples": str(folder / "captions"), "features": str(features), "mix": MIX}
-    settings = {"steps": steps, "model": {"preset": "tiny"}, "data": {"scenes": data}}
-    pretrained = pretrain(_config(PretrainConfig, folder / "pretrain", settings, rate=1e-3))
+    settings = {"steps": steps, "model": {"preset": "tiny", "dropout": 0}, "data": {"scenes": data}}
+    pretrained = pretrain(_config(PretrainConfig, folder / "pretrain", settings))
 
     _announce(f"Reloading {pretrained} with from_pretrained, and scoring held-out scenes")
     scores = evaluate(pretrained, folder / "captions", features)
@@ -52,8 +52,8 @@ def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1800) -> dict[s
 
     _announce("Finetuning it to answer questions")
     data = {"examples": str(folder / "questions"), "features": str(features)}
-    settings = {"task": "vqa", "steps": steps // 4, "model": {"checkpoint": str(pretrained)}}
-    vqa = finetune(_config(FinetuneConfig, folder / "vqa", settings | {"data": data}, rate=5e-4))
+    settings = {"task": "vqa", "steps": steps // 3, "model": {"checkpoint": str(pretrained)}}
+    vqa = finetune(_config(FinetuneConfig, folder / "vqa", settings | {"data": data}))
     scores["vqa/accuracy"] = evaluate(vqa, folder / "questions", features)["accuracy"]
     print(f"Accuracy on held-out scenes: {scores['vqa/accuracy']:.3f}")
 
@@ -78,9 +78,9 @@ def _write_data(folder: Path, scenes: dict[str, Scene]) -> None:
     import_examples("vqa", write_csv(folder / "questions.csv", questions), folder / "questions")
 
 
-def _config(schema: type[Config], output: Path, settings: dict[str, Any], rate: float) -> Config:
+def _config(schema: type[Config], output: Path, settings: dict[str, Any]) -> Config:
     """By way of a file beside the output, which the command line can run too."""
-    common = {"output": str(output), "examples_per_step": 64, "optimizer": {"learning_rate": rate}}
+    common = {"output": str(output), "examples_per_step": 64, "optimizer": {"learning_rate": 5e-4}}
     with atomic(output.with_suffix(".yaml")) as scratch:
         scratch.write_text(yaml.safe_dump(common | settings, sort_keys=False))
     return load_config(schema, output.with_suffix(".yaml"))

@@ -1,7 +1,7 @@
-"""Generated scenes: two coloured shapes on a plain ground, and sentences that are true of them."""
+"""Generated scenes: a coloured shape on a plain ground, and sentences that are true of it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -13,57 +13,45 @@ COLOURS = {
     "blue": (40, 80, 220),
     "yellow": (240, 210, 30),
     "purple": (150, 50, 190),
-    "black": (25, 25, 25),
+    "orange": (245, 130, 20),
 }
 CORNERS = {"circle": 64, "square": 4, "triangle": 3}
-
-
-class Thing(NamedTuple):
-    colour: str
-    shape: str
-    x: int
-    y: int
-    radius: int
-
-    def __str__(self) -> str:
-        return f"{self.colour} {self.shape}"
+GROUNDS = {"white": 245, "grey": 140, "black": 20}
 
 
 @dataclass(frozen=True)
 class Scene:
-    left: Thing
-    right: Thing
-    ground: int
+    colour: str
+    shape: str
+    ground: str
+    circle: tuple[int, int, int]  # x, y and radius of the circle around the shape
 
     @classmethod
     def random(cls, rng: np.random.Generator) -> Self:
-        """The two things differ in both colour and shape, so either names one of them."""
-        colours, shapes = (rng.permutation(list(names)).tolist() for names in (COLOURS, CORNERS))
-        left, right = (
-            Thing(colour, shape, *rng.integers([x - 4, 36, 22], [x + 4, SIZE - 36, 30]).tolist())
-            for colour, shape, x in zip(colours, shapes, (SIZE // 4, 3 * SIZE // 4), strict=False)
+        colour, shape, ground = (
+            str(rng.choice(list(names))) for names in (COLOURS, CORNERS, GROUNDS)
         )
-        return cls(left, right, ground=int(rng.integers(215, 256)))
+        radius = int(rng.integers(28, 48))
+        x, y = rng.integers(radius, SIZE - radius, 2).tolist()
+        return cls(colour, shape, ground, (x, y, radius))
 
     def draw(self) -> Image.Image:
-        image = Image.new("RGB", (SIZE, SIZE), (self.ground,) * 3)
-        for thing in (self.left, self.right):
-            circle, corners = (thing.x, thing.y, thing.radius), CORNERS[thing.shape]
-            ImageDraw.Draw(image).regular_polygon(circle, corners, fill=COLOURS[thing.colour])
+        image = Image.new("RGB", (SIZE, SIZE), (GROUNDS[self.ground],) * 3)
+        corners, fill = CORNERS[self.shape], COLOURS[self.colour]
+        ImageDraw.Draw(image).regular_polygon(self.circle, corners, fill=fill)
         return image
 
     def captions(self) -> list[str]:
         return [
-            f"a {self.left} left of a {self.right}",
-            f"a {self.right} right of a {self.left}",
-            f"a {self.left} on the left",
-            f"a {self.right} on the right",
+            f"one {self.colour} {self.shape} on a {self.ground} ground",
+            f"a {self.ground} picture with one {self.colour} {self.shape}",
+            f"the {self.shape} is {self.colour} and the ground is {self.ground}",
         ]
 
     def questions(self) -> list[tuple[str, str]]:
         """With their answers."""
         return [
-            (f"what {what} is the thing on the {side}?", getattr(thing, what))
-            for side, thing in (("left", self.left), ("right", self.right))
-            for what in ("colour", "shape")
+            (f"what colour is the {self.shape}?", self.colour),
+            ("what shape is this?", self.shape),
+            ("what colour is the ground?", self.ground),
         ]
