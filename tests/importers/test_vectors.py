@@ -24,7 +24,7 @@ def imported(tmp_path, capsys):
 
 
 def test_columns_beside_an_image_and_a_text(imported):
-    table = 'A title\nImage;Question;Answer;MFCC_1;Year;MFCC_2;pitch\n\n'
+    table = "A title\nImage;Question;Answer;MFCC_1;Year;MFCC_2;pitch\n\n"
     table += 'a.jpg;what;cat;1;1999;2;"[[1], [2]]"\n'
     table += "b.jpg;who;dog;3;2001;-4.5;[[3]]\n"
     found = imported("vqa", "t.csv", table, "--vector=audio=mfcc_*,year", "--vector=pitch")
