@@ -24,13 +24,13 @@ def finetune(config, output, *overrides):
 
 
 def launch(*arguments, ranks=2):
-    """`uniter ARGUMENTS` under the real deepspeed launcher, on the CPU."""
+    """`uniter ARGUMENTS` under the real deepspeed launcher."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     launcher = [str(Path(sys.executable).with_name("deepspeed")), f"--num_gpus={ranks}"]
     launcher += ["--master_addr=127.0.0.1", f"--master_port={port}", "--module", "uniter"]
-    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
+    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
     return subprocess.run(
         [*launcher, *map(str, arguments)],
         env=os.environ | environment,

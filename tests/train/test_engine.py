@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.runs import assert_same_run, launch_run, pretrain
 from uniter.batch import map_tensors
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
@@ -102,3 +103,11 @@ def test_a_step_has_no_operation_that_would_make_a_gpu_wait(small_config, precis
             engine.step(step, 1e-3)
     assert torch.ops.aten._fused_adamw_.default in seen
     assert not [operation for operation in seen if waiting.intersection(operation.tags)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_zero_on_one_gpu_matches_the_plain_engine(small_config, tmp_path, stage):
+    assert pretrain(small_config, tmp_path / "plain") == 0
+    launch_run("pretrain", small_config, tmp_path / "zero", f"deepspeed=zero{stage}", ranks=1)
+    assert_same_run(tmp_path / "zero", tmp_path / "plain", tolerance=1e-4)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from matplotlib import rc_context
@@ -13,7 +14,7 @@ from uniter.files import atomic
 
 MAX_LABELS = 40
 MAX_CHARACTERS = 32
-STYLE = {
+STYLE: Any = {
     "text.parse_math": False,  # labels such as "$5 to $10" are not formulas
     "axes.spines.top": False,
     "axes.spines.right": False,

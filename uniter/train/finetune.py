@@ -40,13 +40,13 @@ def build_finetuning(
 ) -> tuple[UniterForTask, PreTrainedTokenizerBase | None, Finetuning]:
     torch.manual_seed(config.seed)
     task_class, has_features = TASKS[config.task.name], bool(config.data.features)
-    if not has_features and (
-        task_class.needs_encoder or not (config.fusion or config.model.checkpoint)
-    ):
-        vectors = (
-            "" if task_class.needs_encoder else ", or set fusion.name to train on ready vectors"
+    if not has_features and task_class.needs_encoder:
+        raise UniterError("data.features is missing. Name a feature store.")
+    if not (has_features or config.fusion or config.model.checkpoint):
+        raise UniterError(
+            "data.features is missing. Name a feature store, or set fusion.name to train on ready "
+            "vectors."
         )
-        raise UniterError(f"data.features is missing. Name a feature store{vectors}.")
     checkpoint, tokenizer = load_start(config.model, has_features)
     if tokenizer:
         task_class.extend_tokenizer(tokenizer)
