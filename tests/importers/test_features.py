@@ -242,7 +242,11 @@ def test_true_and_detected_boxes_do_not_share_a_store(tmp_path, out):
         import_features("npz", source, out)
 
 
-@pytest.mark.parametrize("bad", [packed(arrays())[:-5], b"\x01", packed({"conf": np.array([{}])})])
+@pytest.mark.parametrize(
+    "bad",
+    [packed(arrays())[:-5], b"\x01", packed({"conf": np.array([{}])})],
+    ids=lambda value: type(value).__name__,
+)
 def test_a_bad_img_db_record_is_named(tmp_path, out, bad):
     with pytest.raises(UniterError, match="key 'b' cannot be read"):
         import_features("img-db", write_img_db(tmp_path / USUAL, {"a": arrays(), "b": bad}), out)
