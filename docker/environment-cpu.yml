@@ -7,6 +7,6 @@ dependencies:
   - detectron2=0.6=cpu_py312*
   - pytorch=2.10.0=cpu_generic*
   - torchvision=0.25.0
-  - pyarrow-core>=21 # PyPI's build loads the system's C++ library, which is too old for this torch
+  - pyarrow>=21 # PyPI's build loads the system's C++ library, which is too old for this torch
   - setuptools<82 # detectron2's model zoo imports pkg_resources
   - pip
