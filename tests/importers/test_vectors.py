@@ -78,5 +78,11 @@ def test_bad_arrays(imported, arrays, message):
     assert message in imported("vector-multilabel", "t.npz", arrays, "--vector=x")
 
 
+def test_a_title_and_the_order_of_columns_change_nothing(imported):
+    table = "Made in May, by us\n\nx10,value,x2\n3,7,4\n"
+    found = imported("vector-regression", "t.csv", table, "--vector=x=x*")
+    assert (found["value"], found["vectors/x"]) == ([7], [[4, 3]])
+
+
 def test_vector_formats_need_vectors(imported):
     assert "--vector" in imported("vector-regression", "t.csv", "value,x\n1,2\n")

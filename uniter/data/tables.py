@@ -75,8 +75,10 @@ class _ColumnFinder:
                 aliases = tuple(alias for alias in column.aliases if _plain(alias) not in claimed)
                 self.wanted[column.name] = replace(column, aliases=aliases)
 
-    def required_found(self, headings: Sequence[str]) -> int:
-        return sum(bool(_fits(c, headings)) for c in self.wanted.values() if c.required)
+    def found(self, headings: Sequence[str]) -> int:
+        """How many of the required columns are there; if none is required, of the others."""
+        columns = [c for c in self.wanted.values() if c.required] or self.wanted.values()
+        return sum(bool(_fits(column, headings)) for column in columns)
 
     def places(self, number: int, headings: Sequence[str]) -> dict[str, int]:
         places: dict[str, int] = {}
@@ -102,10 +104,17 @@ def _plain(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.casefold())
 
 
+def _natural_order(heading: str) -> list[str | int]:
+    """Puts x2 before x10. Files that order their columns differently then read alike."""
+    parts = re.split(r"(\d+)", heading.casefold())
+    return [int(part) if place % 2 else part for place, part in enumerate(parts)]
+
+
 def _fits(column: Column, headings: Sequence[str]) -> list[int]:
     if "*" in column.name:
         pattern = column.name.casefold()
-        return [i for i, each in enumerate(headings) if fnmatchcase(each.casefold(), pattern)]
+        fits = (i for i, each in enumerate(headings) if fnmatchcase(each.casefold(), pattern))
+        return sorted(fits, key=lambda place: _natural_order(headings[place]))
     plain = list(map(_plain, headings))
     for names in ({_plain(column.name)}, set(map(_plain, column.aliases))):
         if places := [place for place, heading in enumerate(plain) if heading in names]:
@@ -169,7 +178,7 @@ def _find_header(top: list[tuple[int, str]], finder: _ColumnFinder) -> tuple[int
 
     def merit(candidate: tuple[int, str, list[str]]) -> tuple[int, ...]:
         number, _, cells = candidate
-        return finder.required_found(cells), len(cells) > 1, -number, len(cells)
+        return finder.found(cells), len(cells) > 1, -number, len(cells)
 
     return max(candidates, key=merit)
 
