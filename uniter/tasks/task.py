@@ -1,7 +1,7 @@
 """What the training loop needs from a task."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -84,22 +84,18 @@ class Runner:
     device: torch.device
     rank: int
 
-    def outputs(self, packs: Iterable[Pack]) -> Outputs:
-        """The model's `pack_outputs`, joined over these packs and over all ranks."""
-        parts = defaultdict(list)
-        for pack in packs:
-            for name, values in self.call("pack_outputs", pack).items():
-                parts[name].append(values.cpu().numpy())
-        ranks = self.gather(dict(parts))
-        return {name: np.concatenate([p for rank in ranks for p in rank[name]]) for name in parts}
-
     def sweep(self, step: Callable[[slice], Step], examples: int, size: int) -> Outputs:
-        """`outputs` for all examples, which `step` loads `size` at a time."""
+        """The model's `pack_outputs` from all ranks. `step` loads `size` examples at a time."""
         starts = range(0, examples, size)
         slices = [slice(start, min(start + size, examples)) for start in starts]
         steps = prefetch(step, slices, self.device)
         shown = tqdm(steps, "Scoring", len(slices), leave=False, delay=2, disable=self.rank > 0)
-        return self.outputs(pack for each in shown for pack in each.packs)
+        parts = defaultdict(list)
+        for pack in (pack for each in shown for pack in each.packs):
+            for name, values in self.call("pack_outputs", pack).items():
+                parts[name].append(values.cpu().numpy())
+        ranks = self.gather(dict(parts))
+        return {name: np.concatenate([p for rank in ranks for p in rank[name]]) for name in parts}
 
 
 class Task(Protocol):
