@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 from uniter.files import read_json
-from uniter.train.checkpoints import ORIGIN, Saver, drop_old_checkpoints, list_checkpoints
+from uniter.train.checkpoints import drop_old_checkpoints, list_checkpoints
 from uniter.train.engine import Engine
+from uniter.train.saver import ORIGIN, Saver
 
 logger = logging.getLogger(__name__)
 

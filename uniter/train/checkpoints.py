@@ -1,51 +1,29 @@
-"""Saved models and checkpoints. Both are plain safetensors, and appear only once they are whole."""
+"""Checkpoints: plain safetensors with checksums, which appear only once they are whole."""
 
-import copy
 import shutil
 from pathlib import Path
-from typing import Any
 
-import torch
 from safetensors.torch import load_file, save_file
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from uniter.errors import UniterError
 from uniter.files import atomic, check_format_version, read_json, sha256, write_json
 from uniter.train.engine import TrainingState
+from uniter.train.saver import WEIGHTS, Saver
 
 FORMAT_VERSION = 1
-ORIGIN = "training.json"
-STATE, WEIGHTS, MOMENTS = "state.json", "model.safetensors", "optimizer.safetensors"
+STATE, MOMENTS = "state.json", "optimizer.safetensors"
 
 
-class Saver:
-    """Writes a model's config and tokenizer with weights that come from the engine."""
-
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
-        self._config, self._tokenizer = copy.deepcopy(model.config), tokenizer
-        self._config.architectures, self._config.dtype = [type(model).__name__], torch.float32
-
-    def model(self, folder: Path, weights: dict[str, torch.Tensor], origin: dict[str, Any]) -> None:
-        with atomic(folder) as scratch:
-            self._write_model(scratch, weights)
-            write_json(scratch / ORIGIN, origin)
-
-    def checkpoint(self, folder: Path, state: TrainingState) -> None:
-        """A checkpoint is a model too: `from_pretrained` reads it."""
-        with atomic(folder) as scratch:
-            self._write_model(scratch, state.weights)
-            save_file(state.moments, scratch / MOMENTS)
-            fields = {"updates": state.updates, "loss_scale": state.loss_scale}
-            checksums = {file.name: sha256(file) for file in sorted(scratch.iterdir())}
-            write_json(
-                scratch / STATE, {"format_version": FORMAT_VERSION, **fields, "sha256": checksums}
-            )
-
-    def _write_model(self, folder: Path, weights: dict[str, torch.Tensor]) -> None:
-        self._config.save_pretrained(folder)
-        if self._tokenizer:
-            self._tokenizer.save_pretrained(folder)
-        save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+def write_checkpoint(folder: Path, state: TrainingState, saver: Saver) -> None:
+    """A checkpoint is a model too: `from_pretrained` reads it."""
+    with atomic(folder) as scratch:
+        saver.write(scratch, state.weights)
+        save_file(state.moments, scratch / MOMENTS)
+        fields = {"updates": state.updates, "loss_scale": state.loss_scale}
+        checksums = {file.name: sha256(file) for file in sorted(scratch.iterdir())}
+        write_json(
+            scratch / STATE, {"format_version": FORMAT_VERSION, **fields, "sha256": checksums}
+        )
 
 
 def list_checkpoints(folder: Path) -> list[Path]:

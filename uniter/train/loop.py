@@ -13,11 +13,12 @@ from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.attention import attention_path
 from uniter.tasks.task import Task
 from uniter.train.best import Best
-from uniter.train.checkpoints import Saver, drop_old_checkpoints, read_checkpoint
+from uniter.train.checkpoints import drop_old_checkpoints, read_checkpoint, write_checkpoint
 from uniter.train.config import TrainConfig
 from uniter.train.engine import Engine, World, build_engine
 from uniter.train.log import RunLog
 from uniter.train.output import Output
+from uniter.train.saver import Saver
 
 logger = logging.getLogger(__name__)
 
@@ -113,7 +114,7 @@ def _start(
 def _save(output: Output, engine: Engine, saver: Saver, number: int) -> None:
     state = engine.state()
     if engine.world.is_main:
-        saver.checkpoint(output.checkpoints / str(number), state)
+        write_checkpoint(output.checkpoints / str(number), state, saver)
         drop_old_checkpoints(output.checkpoints, output.config.keep_checkpoints)
 
 
