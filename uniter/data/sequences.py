@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ class Sequences:
 
     Attributes:
         input_ids, token_type_ids: [text], end to end.
+        examples: [sequences], whose text each has.
         text_lengths: [sequences].
         images, image_types: [sequences, images of each]. Images are rows of the store.
         masked_regions: [regions], end to end.
@@ -29,6 +30,7 @@ class Sequences:
     corpus: Corpus
     input_ids: np.ndarray
     token_type_ids: np.ndarray
+    examples: np.ndarray
     text_lengths: np.ndarray
     images: np.ndarray
     image_types: np.ndarray
@@ -44,6 +46,7 @@ class Sequences:
             corpus,
             text.input_ids,
             text.token_type_ids,
+            text.examples,
             text.lengths,
             images,
             np.broadcast_to(image_types, images.shape),
@@ -69,12 +72,21 @@ class Sequences:
             self.corpus,
             self.input_ids[text],
             self.token_type_ids[text],
+            self.examples[which],
             self.text_lengths[which],
             self.images[which],
             self.image_types[which],
             self.masked_regions[span(self.region_counts, which)],
             self.vector_owners[which],
         )
+
+    def names(self) -> list[dict[str, Any]]:
+        """For each sequence, the table's `id` of its text and the stores' keys of its `images`."""
+        ids = self.corpus.data.column("id", self.corpus.rows[self.examples]).to_pylist()
+        return [
+            {"id": name, "images": [self._key(image) for image in images]}
+            for name, images in zip(ids, self.images.tolist(), strict=True)
+        ]
 
     def read(self, capacity: Capacity) -> PackedBatch:
         text, regions = capacity.text, capacity.regions
@@ -101,6 +113,10 @@ class Sequences:
         places = ranges(np.zeros_like(counts), counts)[self.masked_regions].tolist()
         parts = [views[owner][i : i + 1] for owner, i in zip(owners, places, strict=True)]
         return self._join(name, parts, rows)
+
+    def _key(self, image: int) -> str:
+        owner = int(self.store.starts.searchsorted(image, side="right")) - 1
+        return self.store.stores[owner].keys[image - int(self.store.starts[owner])].as_py()
 
     def _views(self, name: str) -> list[np.ndarray]:
         return self.store.views(name, self.images.ravel())

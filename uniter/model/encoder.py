@@ -1,8 +1,13 @@
 """BERT's post-norm transformer, on packed rows."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.activations import ACT2FN
 
 from uniter.batch import Layout
@@ -46,10 +51,18 @@ class Block(nn.Module):
 
 
 class Encoder(nn.Module):
+    """
+    Attributes:
+        gradient_checkpointing: keep only each block's input, and run the block again in the
+            backward pass. transformers sets this, and the function that does it, by name.
+    """
+
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.heads, self.head_size = config.num_attention_heads, config.head_size
         self.is_compiled = False
+        self.gradient_checkpointing = False
+        self._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
         self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
 
     def forward(self, states: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
@@ -62,12 +75,17 @@ class Encoder(nn.Module):
         attention = prepare_attention(segments, self.heads, self.head_size, states.dtype)
         *blocks, last = self.layer
         for block in blocks:
-            states = block(states, attention)
+            states = self._run(block, states, attention)
         if rows is not None:
             # `forward` skips the compiled call: a few rows are not worth compiling for each task.
-            return last.forward(states, attention, rows)
-        states = last(states, attention)
+            return self._run(last.forward, states, attention, rows)
+        states = self._run(last, states, attention)
         return F.pad(states, (0, 0, 0, tokens - len(states))) if len(states) < tokens else states
+
+    def _run(self, block: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
+            return self._gradient_checkpointing_func(block, *arguments)
+        return block(*arguments)
 
     def compile_blocks(self) -> None:
         """Compile in place. All blocks share one compilation for each size of pack."""

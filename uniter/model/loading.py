@@ -25,6 +25,7 @@ class UniterPreTrainedModel(PreTrainedModel):
     config_class = UniterConfig
     base_model_prefix = "uniter"
     config: UniterConfig
+    supports_gradient_checkpointing = True
     accepts_loss_kwargs = False  # tells transformers' Trainer to pass the inputs alone
 
     @property

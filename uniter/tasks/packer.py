@@ -101,6 +101,7 @@ class Packer:
             examples=len(draft.counts),
             tokens=int(usage[:, 0].sum()),
             targets=len(draft.rows),
+            names=draft.sequences.names,
         )
 
     def _pack(self, draft: Draft, examples: slice) -> Pack:

@@ -57,6 +57,7 @@ class Step:
         source: the data set that the examples come from.
         weights: of each loss.
         examples, tokens, targets: counted over all ranks, without padding.
+        names: says what each sequence of the whole step is, for an error message.
         then: if given, there are no packs yet, and this makes the real step with the model's help,
             as in mining hard negatives.
     """
@@ -67,6 +68,7 @@ class Step:
     examples: int = 0
     tokens: int = 0
     targets: int = 0
+    names: Callable[[], list[dict[str, Any]]] = list
     then: Callable[["Runner"], "Step"] | None = None
 
 
