@@ -9,6 +9,8 @@ _program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else sys.argv[0]
 # These imports register the models with transformers' Auto classes. They take seconds, which
 # `uniter --help` and `uniter import` must not pay.
 if Path(_program).name != "uniter":
+    from uniter.inference.predictor import Predictor
+    from uniter.inference.processor import UniterProcessor
     from uniter.model.config import UniterConfig
     from uniter.model.uniter import UniterModel
     from uniter.tasks.classification import UniterForClassification
@@ -21,6 +23,7 @@ if Path(_program).name != "uniter":
     from uniter.tasks.vqa import UniterForVisualQuestionAnswering
 
 __all__ = [
+    "Predictor",
     "UniterConfig",
     "UniterForClassification",
     "UniterForImageTextRetrieval",
@@ -31,4 +34,5 @@ __all__ = [
     "UniterForVisualEntailment",
     "UniterForVisualQuestionAnswering",
     "UniterModel",
+    "UniterProcessor",
 ]

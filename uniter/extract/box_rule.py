@@ -1,7 +1,8 @@
 """UNITER's rule for which of a detector's boxes become regions."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -33,6 +34,13 @@ class BoxRule:
             )
         if not 0 <= self.threshold <= 1:
             raise UniterError(f"The threshold {self.threshold} is no probability. Give 0 to 1.")
+
+    @classmethod
+    def from_settings(cls, settings: Mapping[str, Any]) -> Self | None:
+        """The rule in a manifest's settings. None where no rule chose the boxes."""
+        values = [settings.get(field.name) for field in fields(cls)]
+        kinds = (int, int, int | float)
+        return cls(*values) if all(map(isinstance, values, kinds)) else None  # type: ignore[arg-type]
 
     def keep(self, confidences: Tensor) -> Tensor:
         """The rows of `confidences` [n] to keep, the most confident first."""

@@ -1,6 +1,7 @@
 """Decoding an image file into the RGB picture that a viewer would show."""
 
 import io
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -17,18 +18,33 @@ SUFFIXES = frozenset(
 )
 
 
-def decode_image(file: bytes | Path | str) -> Image.Image:
+Photo = bytes | Path | str | Image.Image
+
+
+def decode_image(photo: Photo) -> Image.Image:
     """Upright by its EXIF tag, eight bits a channel, on white where it is transparent."""
-    source, name = (io.BytesIO(file), "The file") if isinstance(file, bytes) else (file, file)
+    if not isinstance(photo, Photo):
+        raise UniterError(
+            f"Give an image as a path, bytes or a PIL image, not {type(photo).__name__}."
+        )
+    name = photo if isinstance(photo, Path | str) else "The file"
     try:
-        with Image.open(source, formats=FORMATS) as raw:
+        with _opened(photo) as raw:
             if raw.width * raw.height > MAX_PIXELS:
                 raise ValueError(f"{raw.width}x{raw.height} is over {MAX_PIXELS:,} pixels")
             return _to_rgb(ImageOps.exif_transpose(raw))
+    except FileNotFoundError as error:
+        raise UniterError(f"{name} does not exist. Check the path.") from error
     except Image.UnidentifiedImageError as error:
         raise UniterError(f"{name} is not an image. Give {', '.join(FORMATS)}.") from error
     except Exception as error:  # Pillow's decoders raise nearly every type on damaged files.
         raise UniterError(f"{name} cannot be decoded: {error}.") from error
+
+
+def _opened(photo: Photo) -> AbstractContextManager[Image.Image]:
+    if isinstance(photo, Image.Image):
+        return nullcontext(photo)  # it is the caller's to close
+    return Image.open(io.BytesIO(photo) if isinstance(photo, bytes) else photo, formats=FORMATS)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

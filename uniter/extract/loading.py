@@ -2,8 +2,9 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
+from typing import TypeVar
 
 import torch
 from PIL import Image
@@ -11,6 +12,9 @@ from PIL import Image
 from uniter.extract.detectors.base import Resized
 from uniter.extract.images import decode_image
 from uniter.extract.sources import SourceFile
+
+Key = TypeVar("Key")
+Result = TypeVar("Result")
 
 DECODING_THREADS = 4
 DECODED_AHEAD = 64
@@ -28,22 +32,27 @@ def load_images(
     def load(file: SourceFile) -> Resized:
         return resize(decode_image(file.read()))
 
+    for file, future in zip(files, map_ahead(load, files), strict=True):
+        if error := future.exception():
+            on_unreadable(file, error)
+        else:
+            yield file.key, future.result()
+
+
+def map_ahead(function: Callable[[Key], Result], items: Iterable[Key]) -> Iterator[Future[Result]]:
+    """In order, with threads working a bounded number of items ahead."""
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
-        futures = (pool.submit(load, file) for file in files)
+        futures = (pool.submit(function, item) for item in items)
         ahead = deque(islice(futures, DECODED_AHEAD))
-        for file in files:
-            future = ahead.popleft()
+        while ahead:
             ahead.extend(islice(futures, 1))
-            if error := future.exception():
-                on_unreadable(file, error)
-            else:
-                yield file.key, future.result()
+            yield ahead.popleft()
 
 
 def batch_by_shape(
-    images: Iterable[tuple[str, Resized]], batch_size: int
-) -> Iterator[dict[str, Resized]]:
-    waiting: dict[torch.Size, dict[str, Resized]] = {}
+    images: Iterable[tuple[Key, Resized]], batch_size: int
+) -> Iterator[dict[Key, Resized]]:
+    waiting: dict[torch.Size, dict[Key, Resized]] = {}
     for key, image in images:
         waiting.setdefault(image.pixels.shape, {})[key] = image
         fullest = max(waiting, key=lambda shape: len(waiting[shape]))

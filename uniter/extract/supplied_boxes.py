@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import ArrayLike
 
 from uniter.data.image_keys import match_keys
 from uniter.data.store.format import MAX_REGIONS
@@ -24,6 +25,36 @@ CORNERS = (
     Column("x2", ("xmax", "right")),
     Column("y2", ("ymax", "bottom")),
 )
+
+
+def normalise_boxes(boxes: ArrayLike, width: int, height: int) -> np.ndarray:
+    """One image's boxes [n, 4] in pixels, checked, clipped to it and divided by its size."""
+    wanted = (
+        f"Give 1 to {MAX_REGIONS} boxes as [[x1, y1, x2, y2], ...], with x1 <= x2 and y1 <= y2."
+    )
+    try:
+        corners = np.asarray(boxes, float)
+    except (TypeError, ValueError) as error:
+        raise UniterError(wanted) from error
+    is_list = corners.shape[1:] == (4,) and 0 < len(corners) <= MAX_REGIONS
+    if not (is_list and np.isfinite(corners).all() and (corners[:, :2] <= corners[:, 2:]).all()):
+        raise UniterError(wanted)
+    if corners.max() <= 1:
+        raise UniterError("No box is larger than a pixel. Give pixels, not fractions.")
+    if _lie_outside(corners, width, height):
+        raise UniterError(f"A box lies outside its image, which is {width}x{height}. Correct it.")
+    return _clipped(corners, width, height)
+
+
+def _lie_outside(corners: np.ndarray, width: int, height: int) -> bool:
+    return bool((corners[:, :2] > (width, height)).any() or (corners[:, 2:] < 0).any())
+
+
+def _clipped(corners: np.ndarray, width: int, height: int) -> np.ndarray:
+    size = np.array([width, height])
+    # COCO has a few boxes without area, which would pool to zeros.
+    starts = corners[:, :2].clip(0, size - 1)
+    return np.hstack([starts / size, corners[:, 2:].clip(starts + 1, size) / size])
 
 
 class SuppliedBoxes:
@@ -76,17 +107,13 @@ class SuppliedBoxes:
     def normalised(self, key: str, width: int, height: int) -> np.ndarray:
         """The boxes [n, 4] of a matched image, clipped to it and divided by its size."""
         name = self._names[key]
-        size = np.array([width, height])
-        starts, ends = np.hsplit(np.array(self._boxes[name]), 2)
-        outside = (starts > size).any() or (ends < 0).any()
+        outside = _lie_outside(np.array(self._boxes[name]), width, height)
         if outside or self._sizes.get(name, (width, height)) != (width, height):
             raise UniterError(
                 f"{self.path} has boxes for another size of {name}, which is {width}x{height}. "
                 "Use the images that the boxes were drawn on."
             )
-        # COCO has a few boxes without area, which would pool to zeros.
-        starts = starts.clip(0, size - 1)
-        return np.hstack([starts / size, ends.clip(starts + 1, size) / size])
+        return _clipped(np.array(self._boxes[name]), width, height)
 
     def _read_coco(self) -> None:
         coco = read_json(self.path)

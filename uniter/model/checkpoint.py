@@ -48,17 +48,8 @@ class Checkpoint:
             tensors = original.read_tensors([path])
             fields = original.config_fields(tensors, original.stated_config(path))
             return cls(name, tensors, fields, file=path)
-        if not path.exists() and not _could_be_a_hub_id(name):
-            raise UniterError(f"{name} does not exist. Check the path.")
-
-        stated, _ = PreTrainedConfig.get_config_dict(name, **hub)
-        if stated.get("model_type") not in (UniterConfig.model_type, "bert"):
-            raise UniterError(
-                f"{name} has no config.json of a UNITER or BERT model. Give a saved model's "
-                "folder, a hub id, or the path of one of the original's .pt files."
-            )
-        if is_ours := stated["model_type"] != "bert":
-            check_format_version(name, stated.get("format_version"), FORMAT_VERSION)
+        stated = read_fields(name, **hub)
+        is_ours = stated["model_type"] != "bert"
         tensors = original.read_tensors(_weight_files(name, hub))
         fields = stated if is_ours else original.config_fields(tensors, stated)
         return cls(name, tensors, fields, is_ours)
@@ -97,6 +88,33 @@ class Checkpoint:
         return replace(self, tensors=self.tensors | grown).with_fields(vocab_size=size)
 
 
+def read_fields(source: str | os.PathLike, **hub: Any) -> dict[str, Any]:
+    """The config.json of a folder or hub id: ours or a BERT's."""
+    name = _existing(source)
+    stated, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    if stated.get("model_type") not in (UniterConfig.model_type, "bert"):
+        raise UniterError(
+            f"{name} has no config.json of a UNITER or BERT model. Give a saved model's "
+            "folder, a hub id, or the path of one of the original's .pt files."
+        )
+    if stated["model_type"] != "bert":
+        check_format_version(name, stated.get("format_version"), FORMAT_VERSION)
+    return stated
+
+
+def find_file(source: str | os.PathLike, name: str, **hub: Any) -> Path | None:
+    """A file of a folder or hub id, if it has one of this name."""
+    found = cached_file(_existing(source), name, _raise_exceptions_for_missing_entries=False, **hub)
+    return Path(found) if found else None
+
+
+def _existing(source: str | os.PathLike) -> str:
+    name = os.fspath(source)
+    if not Path(name).exists() and not _could_be_a_hub_id(name):
+        raise UniterError(f"{name} does not exist. Check the path.")
+    return name
+
+
 def _could_be_a_hub_id(name: str) -> bool:
     owner, *rest = name.split("/")
     is_file_name = name.endswith((".pt", ".pth", ".bin"))
@@ -106,12 +124,8 @@ def _could_be_a_hub_id(name: str) -> bool:
 
 
 def _weight_files(source: str, hub: dict[str, Any]) -> list[Path]:
-    def find(name: str) -> Path | None:
-        found = cached_file(source, name, _raise_exceptions_for_missing_entries=False, **hub)
-        return Path(found) if found else None
-
     for name in ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin"):
-        if (path := find(name)) and name.endswith(".json"):
+        if (path := find_file(source, name, **hub)) and name.endswith(".json"):
             shards = sorted(set(read_json(path)["weight_map"].values()))
             return [Path(str(cached_file(source, shard, **hub))) for shard in shards]
         if path:

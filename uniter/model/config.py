@@ -19,6 +19,7 @@ class UniterConfig(PreTrainedConfig):
         feature_size: the width of a region feature.
         num_region_classes: the detector's classes, with the background as class 0.
         detector: the identity of the detector whose features the model was trained on, if known.
+        box_settings: how the regions were chosen, in each feature store of its training.
         task: a finetuned model's task: its `name`, and its settings.
         fusion: if set, what takes the place of the task's head. See docs/fusion.md.
     """
@@ -40,6 +41,7 @@ class UniterConfig(PreTrainedConfig):
     feature_size: int = 2048
     num_region_classes: int = 1601
     detector: dict[str, Any] | None = None
+    box_settings: list[dict[str, Any]] | None = None
     task: dict[str, Any] | None = None
     fusion: dict[str, Any] | None = None
     tie_word_embeddings: bool = True

@@ -1,5 +1,6 @@
 """One label, several labels or a number, for each pair of text and image."""
 
+from collections import Counter
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -19,7 +20,7 @@ from uniter.settings import Probability
 from uniter.tasks.finetuning.fusion_head import Link
 from uniter.tasks.finetuning.labels import label_fields, label_numbers
 from uniter.tasks.finetuning.model import UniterForTask
-from uniter.tasks.finetuning.predictions import write_json_lines
+from uniter.tasks.finetuning.predictions import Prediction, named, write_json_lines
 from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
 
 LINKS: dict[str | None, Link] = {"regression": "identity", "multi_label_classification": "sigmoid"}
@@ -104,6 +105,9 @@ class Classification(DownstreamTask):
         rows = ({"id": i, "label": label, "score": p} for i, label, p in zip(*columns, strict=True))
         return write_json_lines(folder / "predictions.jsonl", rows)
 
+    def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
+        return named("label", self.label_names, outputs, top)
+
     def predicted(self, outputs: np.ndarray) -> list[str]:
         return [self.label_names[number] for number in outputs.argmax(1)]
 
@@ -152,6 +156,11 @@ class MultiLabel(DownstreamTask):
     def label_sets(self, examples: np.ndarray) -> list[list[str]]:
         return self.values("labels", examples)
 
+    def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
+        """All labels above the threshold, however many or few."""
+        chosen = (Counter(self._chosen(row)).most_common() for row in outputs.numpy())
+        return [[{"label": label, "score": score} for label, score in row] for row in chosen]
+
     def _chosen(self, probabilities: np.ndarray) -> dict[str, float]:
         chosen = np.flatnonzero(probabilities > self.settings.threshold)
         return {self.label_names[number]: float(probabilities[number]) for number in chosen}
@@ -186,6 +195,9 @@ class Regression(DownstreamTask):
         columns = self.values("id", examples), outputs[:, 0].tolist()
         rows = ({"id": i, "value": value} for i, value in zip(*columns, strict=True))
         return write_json_lines(folder / "predictions.jsonl", rows)
+
+    def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
+        return [[{"value": value}] for value in outputs[:, 0].tolist()]
 
     @cached_property
     def _values(self) -> np.ndarray:

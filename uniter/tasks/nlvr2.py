@@ -127,6 +127,9 @@ class UniterForNlvr2(UniterForTask):
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         return F.cross_entropy(logits, labels, reduction="none")
 
+    def summarise(self, logits: Tensor) -> Tensor:
+        return logits.softmax(1)
+
 
 class Nlvr2(Classification):
     Settings = Nlvr2Settings

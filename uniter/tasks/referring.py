@@ -20,7 +20,7 @@ from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.tasks.finetuning.fusion_head import masked_mean
 from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
-from uniter.tasks.finetuning.predictions import number_or_text
+from uniter.tasks.finetuning.predictions import Prediction, number_or_text, ranked
 from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
 from uniter.tasks.packer import Draft
 
@@ -148,6 +148,19 @@ class Referring(DownstreamTask):
         ]
         write_json(folder / "predictions.json", predictions)
         return folder / "predictions.json"
+
+    def predict(
+        self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
+    ) -> list[Prediction]:
+        """Boxes as x1, y1, x2, y2 in pixels. `region` counts the image's regions from 0."""
+        best = ranked(model(**inputs).logits.softmax(1), top)
+        corners = (
+            np.hstack([b[:, :2], b[:, :2] + b[:, 2:]]).round(1) for b in self._boxes(examples)
+        )
+        return [
+            [{"box": boxes[i].tolist(), "region": i, "score": p} for i, p in own if i < len(boxes)]
+            for own, boxes in zip(best, corners, strict=True)
+        ]
 
     @cached_property
     def _right_regions(self) -> np.ndarray:

@@ -7,6 +7,8 @@ from uniter.tasks import classification, nlvr2, referring, snli_ve, vcr, vqa
 from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
 from uniter.tasks.retrieval.task import Retrieval
 
+PRETRAINING = "pretraining"
+
 TASKS: dict[str, type[DownstreamTask]] = {
     "vqa": vqa.Vqa,
     "retrieval": Retrieval,
@@ -44,3 +46,11 @@ def trained_task(checkpoint: Checkpoint) -> str | None:
     by_problem = {"regression": "regression", "multi_label_classification": "multilabel"}
     heads = (n for n, task in TASKS.items() if checkpoint.has(task.model_class.head_modules[0]))
     return by_problem.get(checkpoint.fields.get("problem_type", "")) or next(heads, None)
+
+
+def as_trained(checkpoint: Checkpoint) -> Checkpoint:
+    """With a config that names its task and describes its head, which the original's do not."""
+    if (name := trained_task(checkpoint)) not in TASKS:
+        return checkpoint
+    checkpoint = TASKS[name].model_class.adapt(checkpoint)
+    return checkpoint.with_fields(task=(checkpoint.fields.get("task") or {}) | {"name": name})

@@ -16,7 +16,7 @@ from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.tasks.finetuning.model import UniterForTask
-from uniter.tasks.finetuning.predictions import write_csv
+from uniter.tasks.finetuning.predictions import Prediction, ranked, write_csv
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.packer import Draft
 
@@ -82,6 +82,7 @@ class Vcr(DownstreamTask):
         images=2,
         store_per_image=True,
     )
+    optional_texts = ("rationale_choices",)
     needs_encoder = True
     label_column = "answer_label"
     metrics = dict.fromkeys(["q_ar", "q_a", "qa_r"], 1)
@@ -91,8 +92,9 @@ class Vcr(DownstreamTask):
         tokenizer.add_tokens(PERSON_TOKENS)
 
     def sequences(self, examples: np.ndarray) -> Sequences:
-        """All candidates, as a submission needs."""
-        return self._sequences(examples, np.tile(np.arange(len(CANDIDATES)), (len(examples), 1)))
+        """All candidates, as a submission needs. Without rationales, the answers alone."""
+        count = len(CANDIDATES) if "rationale_choices" in self.corpus.data.needs.texts else CHOICES
+        return self._sequences(examples, np.tile(np.arange(count), (len(examples), 1)))
 
     def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
         """The four answers, and the four rationales given the true answer."""
@@ -129,6 +131,22 @@ class Vcr(DownstreamTask):
         ]
         rows.sort(key=lambda row: [int(number) for number in re.findall(r"\d+", row[0])])
         return write_csv(folder / "submission.csv", [header, *rows])
+
+    def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
+        """Each answer, with the best of any rationales given that answer."""
+        scores = outputs.view(len(examples), -1, CHOICES).softmax(2)
+        texts = (self.values(name, examples) for name in ("answer_choices", "rationale_choices"))
+        predictions = []
+        for own, answers, rationales in zip(scores, *texts, strict=True):
+            reasons = [
+                {"rationale": rationales[number], "rationale_score": score}
+                for [(number, score)] in ranked(own[1:], 1)
+            ] or [{}] * CHOICES
+            [best] = ranked(own[:1], top)
+            predictions.append(
+                [{"answer": answers[i], "choice": i, "score": p} | reasons[i] for i, p in best]
+            )
+        return predictions
 
     def _sequences(self, examples: np.ndarray, candidates: np.ndarray) -> Sequences:
         corpus, owners = self.corpus, examples.repeat(candidates.shape[1])

@@ -25,7 +25,7 @@ from uniter.model.layers import mlp
 from uniter.settings import Location
 from uniter.tasks.finetuning.labels import label_fields, read_label_names
 from uniter.tasks.finetuning.model import UniterForTask
-from uniter.tasks.finetuning.predictions import number_or_text
+from uniter.tasks.finetuning.predictions import Prediction, named, number_or_text
 from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
 
 logger = logging.getLogger(__name__)
@@ -148,6 +148,13 @@ class Vqa(DownstreamTask):
         ]
         write_json(folder / "submission.json", answers)
         return folder / "submission.json"
+
+    def predict(
+        self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
+    ) -> list[Prediction]:
+        logits = model(**inputs).logits
+        scores = logits.softmax(1) if model.link == "softmax" else logits.double().sigmoid()
+        return named("answer", self.label_names, scores, top)
 
     @cached_property
     def _targets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """The weights and tokenizer that a run starts from, fitted to its features."""
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +19,8 @@ from uniter.train.config import ModelSettings
 
 Model = TypeVar("Model", bound=UniterPreTrainedModel)
 
+ORIGINAL_TOKENIZER = "google-bert/bert-base-cased"
+
 # The modules whose weights only mean something for one detector's features.
 DETECTOR_MODULES = (
     "uniter.img_embeddings.img_linear",
@@ -30,10 +33,13 @@ DETECTOR_MODULES = (
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     """The one named, else the checkpoint's own, else the preset's: a `.pt` file has none."""
     own = settings.checkpoint if settings.checkpoint and not _is_file(settings.checkpoint) else None
-    source = settings.tokenizer or own or _preset_bert(settings)
+    return open_tokenizer(settings.tokenizer or own or _preset_bert(settings))
+
+
+def open_tokenizer(source: str | os.PathLike, **hub: Any) -> PreTrainedTokenizerBase:
     remedy = "Name a BERT tokenizer's folder or hub id in model.tokenizer (or --tokenizer)."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
     except (OSError, ValueError, KeyError) as error:
         cause = str(error).partition("\n")[0]
         raise UniterError(f"There is no tokenizer at {source} ({cause}). {remedy}") from error
@@ -97,6 +103,7 @@ def _feature_fields(
         _check_features(checkpoint, store, settings.allow_other_detector)
     return {
         "detector": store.manifest.detector,
+        "box_settings": [each.manifest.settings for each in stores],
         "feature_size": store.manifest.feature_size,
         "num_region_classes": store.manifest.num_classes or checkpoint.config.num_region_classes,
     }

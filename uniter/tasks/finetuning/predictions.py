@@ -1,4 +1,4 @@
-"""Writing predictions, whole or not at all."""
+"""Predictions: ranking them, and writing them whole or not at all."""
 
 import csv
 import json
@@ -6,7 +6,25 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from torch import Tensor
+
 from uniter.files import atomic
+
+# What a model says about one example: its best answers, the best first.
+Prediction = list[dict[str, Any]]
+
+
+def ranked(scores: Tensor, top: int) -> list[list[tuple[int, float]]]:
+    """[rows, n] -> each row's `top` places and scores, the best first."""
+    values, places = scores.topk(min(top, scores.shape[1]))
+    return [
+        list(zip(*row, strict=True)) for row in zip(places.tolist(), values.tolist(), strict=True)
+    ]
+
+
+def named(key: str, names: list[str], scores: Tensor, top: int) -> list[Prediction]:
+    """[rows, names] -> each row's best names under `key`, with their scores."""
+    return [[{key: names[i], "score": score} for i, score in row] for row in ranked(scores, top)]
 
 
 def write_json_lines(path: Path, rows: Iterable[dict[str, Any]]) -> Path:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import Corpus
@@ -16,6 +17,7 @@ from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
 from uniter.settings import Section
 from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.packer import Draft, Packer
 from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Share, Step
 
@@ -49,6 +51,8 @@ class DownstreamTask:
         needs_encoder: whether ready vectors alone cannot do the task.
         has_fixed_outputs: whether a logit means the same for every image.
         structure: the settings that decide the head's shape.
+        optional_texts: the columns of `needs` that `predict` can do without.
+        keeps_masks: whether "[MASK]" in a text given to `predict` is the mask token.
     """
 
     Settings: ClassVar[type[TaskSettings]] = TaskSettings
@@ -59,6 +63,8 @@ class DownstreamTask:
     needs_encoder: ClassVar[bool] = False
     has_fixed_outputs: ClassVar[bool] = True
     structure: ClassVar[tuple[str, ...]] = ()
+    optional_texts: ClassVar[tuple[str, ...]] = ()
+    keeps_masks: ClassVar[bool] = False
 
     def __init__(self, settings: Any, config: UniterConfig, corpus: Corpus, share: Share) -> None:
         self.settings, self.config, self.corpus, self.share = settings, config, corpus, share
@@ -108,6 +114,17 @@ class DownstreamTask:
     def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
         """For all examples, in the table's order. Returns the file."""
         raise NotImplementedError
+
+    def predict(
+        self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
+    ) -> list[Prediction]:
+        """At most `top` answers for each example. `inputs` are their `sequences`, padded."""
+        outputs = model.summarise(model(**inputs).logits).reshape(len(examples), -1)
+        return self.answers(examples, outputs.cpu(), top)
+
+    def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
+        """`predict`, for a task that needs no more than its rows of the model's `summarise`."""
+        return [[{"output": row}] for row in outputs.tolist()]
 
     def label_sets(self, examples: np.ndarray) -> list[list[str]]:
         """For analyses that go by label: the labels of each of these labelled examples."""

@@ -1,0 +1,109 @@
+"""A task, opened on examples that a caller gives."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from uniter.data.corpus import open_corpus
+from uniter.data.example_data import Needs
+from uniter.errors import UniterError
+from uniter.inference.given import Example, GivenData, MemoryStore, given_columns
+from uniter.inference.matching import Match, MatchOrFill
+from uniter.inference.regions import RegionFinder
+from uniter.inference.text import TextEncoder
+from uniter.model.config import UniterConfig
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.registry import PRETRAINING, TASKS
+from uniter.tasks.task import Share
+from uniter.train.start import room_for_wordpieces
+
+MATCHING: dict[str, type[DownstreamTask]] = {"retrieval": Match, PRETRAINING: MatchOrFill}
+
+
+def task_name(config: UniterConfig) -> str:
+    return (config.task or {}).get("name") or PRETRAINING
+
+
+def task_class(config: UniterConfig) -> type[DownstreamTask]:
+    if found := (TASKS | MATCHING).get(name := task_name(config)):
+        return found
+    raise UniterError(
+        f"This model's task, {name!r}, is not one of uniter's. Load it from Python, after the "
+        "code that adds it to TASKS."
+    )
+
+
+def needs_of(config: UniterConfig, given: set[str]) -> Needs:
+    """What the model reads of an example that has the texts `given`."""
+    kind = task_class(config)
+    texts = {
+        n: c for n, c in kind.needs.texts.items() if n in given or n not in kind.optional_texts
+    }
+    needs = replace(kind.needs, texts=texts, vectors=config.vector_names)
+    return needs if config.has_encoder else replace(needs, texts={}, images=0)
+
+
+def open_task(config: UniterConfig, data: GivenData) -> DownstreamTask:
+    kind, stored = task_class(config), (config.task or {}) | {"name": task_name(config)}
+    settings = kind.Settings(**{k: stored[k] for k in stored.keys() & kind.Settings.model_fields})
+    room = room_for_wordpieces(config, data.needs.texts_per_sequence)
+    return kind(settings, config, open_corpus(data, data.all_rows, room), Share(0, 1, 0))
+
+
+def open_examples(
+    config: UniterConfig,
+    examples: Sequence[Example],
+    encoder: TextEncoder | None,
+    finder: RegionFinder,
+) -> DownstreamTask:
+    """Its corpus numbers the examples in their order. `Predictor.__call__` says what one holds."""
+    given = {key for each in examples for key, value in each.items() if value is not None}
+    needs = needs_of(config, given)
+    wanted = {*needs.texts, *["vectors"] * bool(needs.vectors), *["image", "boxes"] * needs.images}
+    unknown = {name for each in examples for name in each.get("vectors") or ()} - set(needs.vectors)
+    if extra := sorted(given - wanted) or sorted(unknown):
+        takes = ", ".join(sorted(wanted - {"vectors"}) + [f"the vector {n}" for n in needs.vectors])
+        raise UniterError(f"This model has no use for {extra[0]}. It takes {takes}.")
+    columns, keep_masks = given_columns(examples, needs), task_class(config).keeps_masks
+    data = GivenData(columns, needs, encoder, "example {}".format, keep_masks)
+    if needs.images:
+        find = _regions_by_store if needs.store_per_image else _regions
+        regions = find(examples, needs, finder)
+        data.set_images([MemoryStore(regions)], np.arange(len(regions)).reshape(len(examples), -1))
+    return open_task(config, data)
+
+
+def _regions(examples: Sequence[Example], needs: Needs, finder: RegionFinder) -> list[Any]:
+    images, boxes = [], []
+    for example in examples:
+        own, own_boxes = _images(example), example.get("boxes")
+        if len(own) != needs.images:
+            raise UniterError(f"This model takes {needs.images} image(s) at once, not {len(own)}.")
+        if needs.images == 1 or own_boxes is None:
+            own_boxes = [own_boxes] * needs.images
+        elif len(own_boxes) != needs.images:
+            raise UniterError(f"Give {needs.images} lists of boxes: one for each image.")
+        images += own
+        boxes += own_boxes
+    return finder.find(images, boxes)
+
+
+def _regions_by_store(examples: Sequence[Example], needs: Needs, finder: RegionFinder) -> list[Any]:
+    """One photo is read once for each store of training: at supplied boxes, or at detected ones."""
+    images = list(map(_images, examples))
+    stores = len(finder.config.box_settings or ()) or min(len(images[0]) or 1, needs.images)
+    if any(len(own) not in (1, stores) for own in images):
+        raise UniterError(f"Give one image, or its ready features from {stores} store(s).")
+    columns = []
+    for store in range(stores):
+        is_detected = stores > 1 and finder.config.box_settings and finder.rule(store)
+        boxes = [None if is_detected else example.get("boxes") for example in examples]
+        columns.append(finder.find([own[store % len(own)] for own in images], boxes, store))
+    return [regions for row in zip(*columns, strict=True) for regions in row]
+
+
+def _images(example: Example) -> list[Any]:
+    image = example.get("image")
+    return list(image) if isinstance(image, list | tuple) else [] if image is None else [image]

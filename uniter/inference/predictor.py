@@ -1,0 +1,127 @@
+"""A saved model that answers questions about photos."""
+
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from uniter.errors import UniterError
+from uniter.extract import Runtime
+from uniter.inference.examples import open_examples, task_class, task_name
+from uniter.inference.given import Example
+from uniter.inference.inputs import sequence_inputs
+from uniter.inference.processor import Images, Inputs, UniterProcessor
+from uniter.model.checkpoint import Checkpoint
+from uniter.model.loading import HUB_OPTIONS, UniterPreTrainedModel
+from uniter.ops.precision import DTYPES, Precision
+from uniter.tasks.finetuning.predictions import Prediction
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.pretraining.model import UniterForPreTraining
+from uniter.tasks.registry import TASKS, as_trained
+
+TOP = 5
+# On a CPU, a batch's activations then stay in the cache.
+CPU_TOKENS_PER_BATCH, GPU_TOKENS_PER_BATCH = 4096, 32_768
+SEQUENCE_OF_VECTORS = 8  # counted as this many tokens
+
+
+class Predictor:
+    """`Predictor.from_pretrained(folder)("photo.jpg", "What is on the table?")`.
+
+    A prediction is a list of dicts, the best first. docs/predicting.md lists each task's keys.
+    """
+
+    def __init__(self, model: UniterPreTrainedModel, processor: UniterProcessor) -> None:
+        self.model, self.processor = model.eval(), processor
+        words = len(processor.tokenizer or ())
+        if words > model.config.vocab_size:
+            raise UniterError(
+                f"The tokenizer has {words} words, but the model has {model.config.vocab_size}. "
+                "Name the one that it was trained with in --tokenizer."
+            )
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike,
+        device: torch.device | str | None = None,
+        precision: Precision | None = None,
+        **options: Any,
+    ) -> Self:
+        """From a folder, a hub id, or a `.pt` file of the original code.
+
+        Args:
+            device: by default, the GPU if there is one.
+            precision: by default float32 for the model, and for the detector what extraction uses.
+            options: those of `UniterProcessor.from_pretrained`.
+        """
+        hub = {key: options[key] for key in HUB_OPTIONS if key in options}
+        checkpoint = as_trained(Checkpoint.read(source, **hub))
+        config, runtime = checkpoint.config, Runtime(device, precision)
+        task_class(config)
+        model_class: type[UniterPreTrainedModel] = UniterForPreTraining
+        if task := TASKS.get(task_name(config)):
+            model_class, checkpoint = task.model_class, checkpoint.without("region_classifier")
+        elif not (checkpoint.has("itm_output") and checkpoint.has("cls.predictions")):
+            raise UniterError(f"{source} has no trained head to predict with. Finetune it first.")
+        model = model_class.from_checkpoint(checkpoint, config, dtype=DTYPES[precision or "fp32"])
+        options.setdefault("runtime", runtime)
+        processor = UniterProcessor.from_pretrained(source, config=config, **options)
+        return cls(model.to(runtime.device), processor)
+
+    @property
+    def task(self) -> str:
+        """Its name in `TASKS`, or "pretraining"."""
+        return task_name(self.model.config)
+
+    def __call__(
+        self,
+        image: Images | None = None,
+        text: str | None = None,
+        boxes: ArrayLike | None = None,
+        top: int = TOP,
+        **more: Any,
+    ) -> Prediction:
+        """
+        Args:
+            image: a path, bytes, a PIL image or `Regions`. For NLVR2, a pair of them.
+            boxes: [n, 4] as x1, y1, x2, y2 in pixels, instead of those that the detector finds.
+            more: for VCR, `answer_choices` and perhaps `rationale_choices`. For a fusion of ready
+                vectors, `vectors` by name.
+        """
+        return self.batch([{"image": image, "text": text, "boxes": boxes} | more], top)[0]
+
+    def batch(self, examples: Sequence[Example], top: int = TOP) -> list[Prediction]:
+        """Each example is a dict of the arguments of a single call."""
+        return list(self.predictions(self.open(examples), top)) if examples else []
+
+    def open(self, examples: Sequence[Example]) -> DownstreamTask:
+        """The model's task on these examples, with their regions in `task.corpus.store`."""
+        processor = self.processor
+        return open_examples(self.model.config, examples, processor.encoder, processor.finder)
+
+    def inputs(self, task: DownstreamTask, examples: np.ndarray | None = None) -> Inputs:
+        """The arguments of the model's `forward`, on its device: by default, for all examples."""
+        examples = np.arange(len(task.corpus)) if examples is None else examples
+        return Inputs(sequence_inputs(task.sequences(examples))).to(self.model.device)
+
+    def predictions(self, task: DownstreamTask, top: int = TOP) -> Iterator[Prediction]:
+        """In the order in which the examples were given."""
+        if top < 1:
+            raise UniterError(f"Cannot give the top {top}. Ask for 1 or more.")
+        order, size = task.corpus.rows.argsort(), self._batch_size(task)
+        for start in range(0, len(order), size):
+            examples = order[start : start + size]
+            with torch.inference_mode():
+                found = task.predict(self.model, dict(self.inputs(task, examples)), examples, top)
+            yield from found
+
+    def _batch_size(self, task: DownstreamTask) -> int:
+        count = len(task.corpus)
+        sample = np.linspace(0, count - 1, min(count, 64)).astype(np.int64)
+        tokens = task.sequences(sample).lengths.clip(min=SEQUENCE_OF_VECTORS).sum() / len(sample)
+        on_cpu = self.model.device.type == "cpu"
+        return max(int((CPU_TOKENS_PER_BATCH if on_cpu else GPU_TOKENS_PER_BATCH) / tokens), 1)

@@ -1,0 +1,166 @@
+"""Photos to the regions that a model's training would have read from its store."""
+
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from uniter.data.store import Regions
+from uniter.data.store.format import DTYPES, MAX_REGIONS
+from uniter.errors import UniterError
+from uniter.extract import BoxRule, Detector, Runtime, build_detector, decode_image
+from uniter.extract.detectors.base import Resized
+from uniter.extract.images import Photo
+from uniter.extract.loading import batch_by_shape, map_ahead
+from uniter.extract.saved_detector import rebuild_detector
+from uniter.extract.supplied_boxes import normalise_boxes
+from uniter.model.config import UniterConfig
+
+logger = logging.getLogger(__name__)
+
+BATCH_SIZE = 8
+
+
+class RegionFinder:
+    """
+    Args:
+        detector: a name or an object, if the model does not say or uniter cannot rebuild it.
+        weights: the detector's, if they are a file.
+        rule: which of the detector's boxes to keep, instead of what training did.
+        runtime: where the detector runs.
+    """
+
+    def __init__(
+        self,
+        config: UniterConfig,
+        detector: Detector | str | None = None,
+        weights: Path | str | None = None,
+        rule: BoxRule | None = None,
+        allow_other_detector: bool = False,
+        runtime: Runtime | None = None,
+    ) -> None:
+        self.config, self.runtime = config, runtime or Runtime()
+        self._detector, self._weights, self._rule = detector, weights, rule
+        self._allow_other = allow_other_detector
+
+    @cached_property
+    def detector(self) -> Detector:
+        detector, saved = self._detector, self.config.detector
+        if detector is None or (saved and detector == saved.get("name")):
+            detector = rebuild_detector(saved, self._weights, self.runtime)
+        elif isinstance(detector, str):
+            weights = {"weights": self._weights} if self._weights else {}
+            detector = build_detector(detector, runtime=self.runtime, **weights)
+        self.check("this detector gives", detector.identity, detector.feature_size)
+        return detector
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """What a config should say of the detector and its boxes, with the user's choices."""
+        return {
+            "detector": self.detector.identity if self._detector else self.config.detector,
+            "box_settings": [vars(self._rule)] if self._rule else self.config.box_settings,
+        }
+
+    def check(self, source: str, identity: dict[str, Any], feature_size: int) -> None:
+        """Features of another detector can halve a model's accuracy without any other sign."""
+        config = self.config
+        fits = feature_size == config.feature_size
+        if not (fits and (self._allow_other or config.detector in (None, identity))):
+            override = ", or pass --allow-other-detector" if fits else ""
+            raise UniterError(
+                f"This model was trained on features {config.feature_size} wide from "
+                f"{config.detector}, but {source} features {feature_size} wide from {identity}. "
+                f"Use the model's detector{override}."
+            )
+
+    def rule(self, store: int | None = None) -> BoxRule | None:
+        """How boxes were found in this store of training, or in any. None if they were supplied."""
+        if self._rule or not (settings := self.config.box_settings):
+            return self._rule or self._default_rule
+        found = (
+            BoxRule.from_settings(settings[i]) for i in range(len(settings)) if store in (i, None)
+        )
+        return next(filter(None, found), None)
+
+    def find(
+        self,
+        images: Sequence[Photo | Regions],
+        boxes: Sequence[ArrayLike | None],
+        store: int | None = None,
+    ) -> list[Regions]:
+        """A photo that comes several times without boxes goes through the detector once."""
+        firsts: dict[Any, int] = {}
+        owners, found = [], {}
+        for number, (image, own) in enumerate(zip(images, boxes, strict=True)):
+            key = image if isinstance(image, str | bytes | Path) else id(image)
+            owners.append(firsts.setdefault(key, number) if own is None else number)
+            if isinstance(image, Regions) and own is not None:
+                raise UniterError("Ready features have their boxes. Give boxes only with a photo.")
+            if isinstance(image, Regions) and owners[-1] == number:
+                found[number] = self._as_stored(image)
+        for supplied in (False, True):
+            numbers = [
+                n for n in sorted(set(owners) - set(found)) if (boxes[n] is None) != supplied
+            ]
+            if numbers:
+                own_boxes = [boxes[n] for n in numbers] if supplied else None
+                for place, regions in self.stream([images[n] for n in numbers], own_boxes, store):
+                    found[numbers[place]] = regions
+        return [found[owner] for owner in owners]
+
+    def stream(
+        self, photos: Iterable[Any], boxes: Sequence[Any] | None = None, store: int | None = None
+    ) -> Iterator[tuple[int, Regions]]:
+        """Each photo's number and regions, in no fixed order, with few photos in memory."""
+        detector = self.detector
+        rule = None if boxes else self.rule(store)
+        if not (boxes or rule):
+            raise UniterError(
+                "This model was trained on boxes that were supplied, not detected. Give each "
+                "image's boxes in pixels (--box X1 Y1 X2 Y2, --boxes FILE, or boxes=...), "
+                "or let the detector find some with --num-boxes 10-100 (rule=BoxRule())."
+            )
+
+        def load(photo: Photo) -> Resized:
+            return detector.resize(decode_image(photo))
+
+        loaded = enumerate(future.result() for future in map_ahead(load, photos))
+        for batch in batch_by_shape(loaded, BATCH_SIZE):
+            where = rule or [
+                normalise_boxes(boxes[number], image.width, image.height)  # type: ignore[index]
+                for number, image in batch.items()
+            ]
+            found = detector(list(batch.values()), where)
+            yield from zip(batch, map(self._as_stored, found), strict=True)
+
+    @cached_property
+    def _default_rule(self) -> BoxRule:
+        logger.warning("This model does not say how its boxes were chosen. Using %s", BoxRule())
+        return BoxRule()
+
+    def _as_stored(self, regions: Regions) -> Regions:
+        """A store rounds features to float16, so that is what the model learned from."""
+        with np.errstate(over="ignore"):
+            features, boxes = (
+                np.asarray(getattr(regions, n), DTYPES[n]) for n in ("features", "boxes")
+            )
+        count, width = len(np.atleast_1d(features)), self.config.feature_size
+        if (features.shape, boxes.shape) != (
+            (count, width),
+            (count, 4),
+        ) or not 0 < count <= MAX_REGIONS:
+            raise UniterError(
+                f"An image has features {list(features.shape)} and boxes {list(boxes.shape)}. "
+                f"This model needs [n, {width}] and [n, 4], with n from 1 to {MAX_REGIONS}."
+            )
+        if not (np.isfinite(features).all() and np.isfinite(boxes).all()):
+            raise UniterError(
+                "An image has features or boxes that are NaN or too large for float16."
+            )
+        return replace(regions, features=features, boxes=boxes)

@@ -1,0 +1,47 @@
+"""Texts to the wordpieces that training would have made of them."""
+
+from collections.abc import Sequence
+from itertools import chain, islice
+
+import numpy as np
+import pyarrow as pa
+from tokenizers import Tokenizer
+from transformers import PreTrainedTokenizerBase
+
+from uniter.batch import starts_of
+from uniter.data.tokens import Wordpieces
+
+TEXTS_AT_A_TIME = 8192
+
+
+class TextEncoder:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self._backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True
+
+    def ids(self, texts: Sequence[str], keep_masks: bool = False) -> list[list[int]]:
+        """Without CLS and SEP. A typed "[SEP]" is only text; so is "[MASK]", unless kept."""
+        mask = self.tokenizer.mask_token
+        parts = [text.split(mask) if keep_masks else [text] for text in texts]
+        flat = list(chain.from_iterable(parts))
+        encodings = iter(self._backend.encode_batch_fast(flat, add_special_tokens=False))
+        between = self.tokenizer.mask_token_id
+        return [
+            [i for each in islice(encodings, len(own)) for i in (between, *each.ids)][1:]
+            for own in parts
+        ]
+
+    def wordpieces(self, columns: Sequence[pa.Array], keep_masks: bool = False) -> Wordpieces:
+        """Each column holds a text for each row, or lists of one length."""
+        rows, chunks = len(columns[0]), []
+        for start in range(0, rows, TEXTS_AT_A_TIME):
+            cells = (column.slice(start, TEXTS_AT_A_TIME).to_pylist() for column in columns)
+            texts = np.column_stack([np.array(each, object) for each in cells]).ravel().tolist()
+            chunks.append(pa.array(self.ids(texts, keep_masks), pa.list_(pa.int32())))
+        pieces = pa.concat_arrays(chunks)
+        lengths = pieces.value_lengths().to_numpy()
+        starts = starts_of(lengths).reshape(rows, -1)
+        return Wordpieces(pieces.values.to_numpy(), starts, lengths.reshape(rows, -1))
