@@ -1,12 +1,85 @@
-"""The base of every section of a config, which rejects unknown keys."""
+"""The base of every section of a config, which rejects unknown keys, and the types of values."""
 
 import difflib
+import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import unquote
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
-Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().resolve())]
+URL_KEYS = ("examples", "features")
+
+_SCHEME = r"(?:^|(?<=::))([a-z][a-z0-9+]+):/"
+_SECRETS = r"(?<=://)[^/\s]*@|(?<=://)[^/\s:]*:(?!\d*/|:)[^@\s]*@|\?\S*"
+
+
+@dataclass(frozen=True, repr=False)
+class Url:
+    """An address for fsspec. As text it has no user, password or query, which may hold a token."""
+
+    address: str
+
+    def __repr__(self) -> str:
+        return re.sub(_SECRETS, "", self.address)
+
+    def __truediv__(self, name: str) -> "Url":
+        # In a chain, such as zip://store::s3://bucket/a.zip, the innermost path comes first.
+        chain = r"((?:\w+::)*[^:]+://)((?:(?!::)[^?])*)(.*)"
+        scheme, path, rest = re.split(chain, self.address)[1:4]
+        return Url(f"{scheme}{path.rstrip('/')}/{name}{rest}")
+
+    @property
+    def name(self) -> str:
+        inner = str(self).partition("://")[2].partition("::")[0]
+        return inner.rstrip("/").rpartition("/")[2]
+
+    def without_secrets(self, message: str) -> str:
+        """`message`, without any part of this address's credentials."""
+        secrets = " ".join(re.findall(_SECRETS, self.address))
+        parts = re.findall(r"[^:@?&= ]{4,}", f"{secrets} {unquote(secrets)}")
+        message = re.sub(_SECRETS, "", message)
+        for part in sorted(parts, key=len, reverse=True):
+            message = message.replace(part, "***")
+        return message
+
+
+def locate(place: Path | Url | str) -> Path | Url:
+    """A URL is recognised even after `Path` has made one slash of its two."""
+    if isinstance(place, Url):
+        return place
+    if not re.match(rf"(\w+::)*{_SCHEME}", text := str(place)):
+        return Path(place)
+    text = re.sub(rf"{_SCHEME}(?!/)", lambda m: m[0] + ("//" if m[1] == "file" else "/"), text)
+    return Url(text)
+
+
+def _path_or_url(value: Any, as_path: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
+    if not (isinstance(value, str | Path | Url) and isinstance(url := locate(value), Url)):
+        return as_path(value)
+    if info.field_name not in URL_KEYS:
+        raise ValueError(f"give a local path. Only {' and '.join(URL_KEYS)} can be URLs.")
+    return url
+
+
+# Under one of the `URL_KEYS`, this may also be a `Url`.
+Location = Annotated[
+    Path,
+    AfterValidator(lambda path: path.expanduser().resolve()),
+    WrapValidator(_path_or_url),
+    PlainSerializer(lambda place, info: str(place) if info.mode_is_json() else place),
+]
 Probability = Annotated[float, Field(ge=0, lt=1)]
 
 

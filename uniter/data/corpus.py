@@ -45,24 +45,20 @@ class Corpus:
         image_ids: [examples], ascending, and equal where the first image is the same.
         region_counts: [examples], over all images of each.
         piece_counts: [examples, texts of each].
+        cut_counts: [examples], how many of its texts have lost their ends.
     """
 
     def __init__(self, data: ExampleData, rows: np.ndarray, max_wordpieces: int) -> None:
         self.data, self.store = data, data.store
-        images = data.find_images(rows)
-        order = np.argsort(images[:, 0], kind="stable")
-        self.rows, self.images = rows[order], images[order]
-        self.image_ids = self.images[:, 0]
-        self.region_counts = self.store.counts[self.images].sum(1)
-
-        counts = data.wordpieces.lengths[self.rows].astype(np.int64)
-        data.refuse(self.rows[~counts.all(1)], "have no words", "Correct or remove them.")
-        if cut := (counts > max_wordpieces).sum():
-            logger.warning(
-                "%d texts in %s are cut to %d wordpieces", cut, data.path, max_wordpieces
-            )
-        self.piece_counts = counts.clip(max=max_wordpieces)
-        self._piece_starts = data.wordpieces.starts[self.rows]
+        facts = data.wordpieces.version, max_wordpieces
+        arrays = data.shared(rows, facts, lambda: _arrange(data, rows, max_wordpieces))
+        self.rows, self.images = arrays["rows"][:, 0], arrays["images"]
+        self.image_ids, self.region_counts = self.images[:, 0], arrays["region_counts"][:, 0]
+        self.piece_counts, self._piece_starts = arrays["piece_counts"], arrays["piece_starts"]
+        self.text_lengths = arrays["first_text_lengths"][:, 0]
+        self.cut_counts = arrays["cut_counts"][:, 0]
+        if cut := self.cut_counts.sum():
+            logger.warning("%d texts in %s are cut to %d wordpieces", cut, data, max_wordpieces)
         self._texts = np.broadcast_to(0, (len(rows), 1))
         self._types: Sequence[int] = (0,)
 
@@ -123,11 +119,29 @@ class VectorCorpus(Corpus):
     def __init__(self, data: ExampleData, rows: np.ndarray) -> None:
         self.data, self.store, self.rows = data, data.store, rows
         self.images, self.image_ids = np.zeros((len(rows), 0), np.int64), np.arange(len(rows))
-        self.region_counts = self.text_lengths = np.zeros(len(rows), np.int64)
+        self.region_counts = self.text_lengths = self.cut_counts = np.zeros(len(rows), np.int64)
 
     def text(self, examples: np.ndarray) -> Text:
         nothing = examples[:0]
         return Text(examples, nothing, nothing, self.text_lengths[examples], nothing, nothing)
+
+
+def _arrange(data: ExampleData, rows: np.ndarray, max_wordpieces: int) -> dict[str, np.ndarray]:
+    images = data.find_images(rows)
+    order = np.argsort(images[:, 0], kind="stable")
+    rows, images = rows[order], images[order]
+    whole = data.wordpieces.lengths[rows]
+    data.refuse(rows[~whole.all(1)], "have no words", "Correct or remove them.")
+    counts = whole.clip(max=min(max_wordpieces, whole.max(initial=0))).astype(np.int64)
+    return {
+        "rows": rows[:, None],
+        "images": images,
+        "region_counts": data.store.counts[images].sum(1, keepdims=True),
+        "piece_counts": counts,
+        "piece_starts": data.wordpieces.starts[rows],
+        "first_text_lengths": counts[:, :1] + 2,
+        "cut_counts": (whole > counts).sum(1, keepdims=True, dtype=np.int16),
+    }
 
 
 def open_corpus(data: ExampleData, rows: np.ndarray, max_wordpieces: int) -> Corpus:

@@ -1,6 +1,6 @@
 """An example table together with the stores of its images, and the wordpieces of its texts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -9,12 +9,15 @@ import numpy as np
 import pyarrow.compute as pc
 from transformers import PreTrainedTokenizerBase
 
+from uniter.data.cache import LARGE, shared_arrays
 from uniter.data.example_table import ExampleTable
 from uniter.data.image_keys import match_keys
 from uniter.data.store import FeatureStore
+from uniter.data.store.format import checksum
 from uniter.data.store.union import StoreUnion
 from uniter.data.tokens import Vocabulary, Wordpieces
 from uniter.errors import UniterError
+from uniter.settings import Url
 
 
 @dataclass(frozen=True)
@@ -41,8 +44,8 @@ class ExampleData(ExampleTable):
 
     def __init__(
         self,
-        examples: Path,
-        features: Sequence[Path],
+        examples: Path | Url,
+        features: Sequence[Path | Url],
         tokenizer: PreTrainedTokenizerBase | None,
         needs: Needs | None = None,
     ) -> None:
@@ -52,7 +55,7 @@ class ExampleData(ExampleTable):
             raise UniterError(f"Give this task at most {most} feature stores, not {len(features)}.")
         if lacking := [name for name in self.needs.texts if name not in self.columns]:
             raise UniterError(
-                f"{self.path} has no column {lacking[0]!r}, which this task needs. "
+                f"{self} has no column {lacking[0]!r}, which this task needs. "
                 "Import the examples in one of the task's formats."
             )
         self.store = StoreUnion([FeatureStore(folder) for folder in features])
@@ -65,10 +68,34 @@ class ExampleData(ExampleTable):
     @cached_property
     def wordpieces(self) -> Wordpieces:
         assert self._tokenizer
-        return Wordpieces.of(self.path, self._tokenizer, self.needs.texts)
+        return Wordpieces.of(self.path, self._tokenizer, self.needs.texts, self.digest)
+
+    def shared(
+        self, rows: np.ndarray, facts: object, build: Callable[[], dict[str, np.ndarray]]
+    ) -> dict[str, np.ndarray]:
+        """Arrays [rows, k] that depend on this data and `facts`, built once for all ranks."""
+        needs, versions = self.needs, [store.version for store in self.store.stores]
+        sources = self.digest, versions, needs.images, needs.store_per_image
+        is_large = len(rows) > 0 and max(len(rows), len(self.store.counts)) >= LARGE
+        which = checksum(np.ascontiguousarray(rows, np.int64))
+        return shared_arrays("examples", (sources, which, facts), build, is_large)
 
     def find_images(self, rows: np.ndarray) -> np.ndarray:
         """[rows, images of each], as rows of the store."""
+        images = self.match_images(rows)
+        for slot, column in enumerate(images.T):
+            folder = self.store.stores[slot if self.needs.store_per_image else 0].folder
+            is_missing = column < 0 if self.needs.store_per_image else (images < 0).any(1)
+            self.refuse(
+                rows[is_missing],
+                f"have no features in {folder}",
+                "Extract the missing images into that store, or leave their examples out with "
+                f"`uniter import ... --only-in {folder}`.",
+            )
+        return images
+
+    def match_images(self, rows: np.ndarray) -> np.ndarray:
+        """`find_images`, with -1 for an image that its store lacks."""
         needs, stores = self.needs, self.store.stores
         names = self.column("images", rows)
         self.refuse(
@@ -79,13 +106,6 @@ class ExampleData(ExampleTable):
         columns = []
         for slot in range(len(stores) if needs.store_per_image else needs.images):
             owner = slot if needs.store_per_image else 0
-            folder = stores[owner].folder
             found = match_keys(pc.list_element(names, slot), stores[owner].keys)
-            self.refuse(
-                rows[found < 0],
-                f"have no features in {folder}",
-                "Extract the missing images into that store, or leave their examples out with "
-                f"`uniter import ... --only-in {folder}`.",
-            )
-            columns.append(found + self.store.starts[owner])
+            columns.append(np.where(found < 0, -1, found + self.store.starts[owner]))
         return np.stack(columns, axis=1)

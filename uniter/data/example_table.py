@@ -6,39 +6,75 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.parquet as pq
 
+from uniter.data.cache import shared_table
 from uniter.data.examples import canonical_split, examples_path, open_examples
 from uniter.errors import UniterError
+from uniter.files import sha256
+from uniter.settings import Url, locate
+
+LARGE = 4_000_000  # bytes of a table, from which ranks share one check of its pages
+
+
+class BadExamples(UniterError):
+    """Some rows of a table cannot be used."""
+
+    def __init__(self, table: "ExampleTable", rows: np.ndarray, problem: str, remedy: str) -> None:
+        [first], [images] = (table.column(n, rows[:1]).to_pylist() for n in ("id", "images"))
+        super().__init__(
+            f"{len(rows):,} of the examples in {table} {problem}. The first has the id "
+            f"{first!r} and the image {', '.join(images)}. {remedy}"
+        )
+        self.table, self.rows, self.problem, self.remedy = table, rows, problem, remedy
 
 
 class ExampleTable:
-    def __init__(self, examples: Path) -> None:
-        self.path = examples_path(examples)
-        self._file = open_examples(self.path)
+    """
+    Attributes:
+        path: the file, or the local copy of one that is given by URL.
+        digest: its SHA-256.
+    """
+
+    def __init__(self, examples: Path | Url) -> None:
+        self._given, self.path = locate(examples), examples_path(examples)
+        self.digest = sha256(self.path)
+        is_large = self.path.stat().st_size >= LARGE
+        [self._splits] = shared_table("splits", self.digest, self._read_splits, is_large)[0].chunks
+        self.splits: list[str] = sorted(self._splits.dictionary.to_pylist())
+        self._file = pq.ParquetFile(self.path, page_checksum_verification=True)
         self.columns: list[str] = self._file.schema_arrow.names
-        self._splits = self._file.read(["split"])[0]
-        self.splits: list[str] = sorted(pc.unique(self._splits).to_pylist())
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        self._group_sizes = np.array([group.num_rows for group in groups])
+
+    def __str__(self) -> str:
+        return str(self._given if isinstance(self._given, Url) else self.path)
 
     def rows(self, splits: str | Sequence[str]) -> np.ndarray:
         names = [canonical_split(s) for s in ([splits] if isinstance(splits, str) else splits)]
         if absent := [name for name in names if name not in self.splits]:
             raise UniterError(
-                f"{self.path} has no split named {absent[0]!r}. "
-                f"Use one of: {', '.join(self.splits)}."
+                f"{self} has no split named {absent[0]!r}. Use one of: {', '.join(self.splits)}."
             )
-        return np.flatnonzero(pc.is_in(self._splits, pa.array(names)))
+        wanted = np.isin(self._splits.dictionary.to_pylist(), names)
+        return np.flatnonzero(wanted[self._splits.indices.to_numpy()])
 
     def column(self, name: str, rows: np.ndarray) -> pa.Array:
-        """A column that the table lacks is all null."""
+        """A column that the table lacks is all null. Only the groups of these rows are read."""
         if name not in self.columns:
             return pa.nulls(len(rows))
-        return self._file.read([name])[0].take(rows).combine_chunks()
+        rows = np.asarray(rows, np.int64)
+        groups = self._group_sizes.cumsum().searchsorted(rows, side="right")
+        is_read = np.bincount(groups, minlength=len(self._group_sizes)) > 0
+        skipped = np.where(is_read, 0, self._group_sizes).cumsum()
+        values = self._file.read_row_groups(np.flatnonzero(is_read).tolist(), [name])[0]
+        return values.take(rows - skipped[groups]).combine_chunks()
 
     def refuse(self, rows: np.ndarray, problem: str, remedy: str) -> None:
         """Raise an error about these rows, if there are any."""
         if len(rows):
-            [first], [images] = (self.column(n, rows[:1]).to_pylist() for n in ("id", "images"))
-            raise UniterError(
-                f"{len(rows):,} of the examples in {self.path} {problem}. The first has the id "
-                f"{first!r} and the image {', '.join(images)}. {remedy}"
-            )
+            raise BadExamples(self, rows, problem, remedy)
+
+    def _read_splits(self) -> pa.Table:
+        with open_examples(self.path) as file:
+            return pa.table({"split": pc.dictionary_encode(file.read(["split"])[0])})

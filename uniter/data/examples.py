@@ -10,8 +10,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from uniter.data.remote import local_copy
 from uniter.errors import UniterError
 from uniter.files import atomic, check_format_version, sha256
+from uniter.settings import Url, locate
 
 FORMAT_VERSION = 1
 VECTOR_PREFIX = "vectors/"
@@ -34,8 +36,17 @@ def canonical_split(name: str) -> str:
     return _SPLITS.get(name.lower(), name)
 
 
-def examples_path(path: Path) -> Path:
-    """The table's file, given that file or its folder."""
+def examples_path(path: Path | Url) -> Path:
+    """The table's file, given that file or its folder. For a URL, a local copy of the file."""
+    if isinstance(path := locate(path), Url):
+        url = path if path.name.endswith(".parquet") else path / FILE_NAME
+        try:
+            return local_copy(url)
+        except FileNotFoundError:
+            raise UniterError(
+                f"There is no example table at {url}. Make one with `uniter import`, and copy it "
+                "there."
+            ) from None
     file = path / FILE_NAME if path.is_dir() else path
     if not file.is_file():
         raise UniterError(
@@ -45,7 +56,7 @@ def examples_path(path: Path) -> Path:
     return file
 
 
-def open_examples(path: Path) -> pq.ParquetFile:
+def open_examples(path: Path | Url) -> pq.ParquetFile:
     """Open a table, and check every page of it, so that later reads cannot meet damage."""
     path = examples_path(path)
     try:

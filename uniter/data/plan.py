@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -34,7 +35,7 @@ class PairStream:
         if mismatch:
             check_has_negatives(corpus)
         self.corpus, self._mismatch, self._seed = corpus, mismatch, seed
-        self._order = ExampleOrder(corpus.image_ids, [*seed, 1])
+        self._order = ExampleOrder(corpus.image_ids, [*seed, 1], others=mismatch > 0)
         self._round = lru_cache(maxsize=1)(self._deal_round)
 
     def take(self, start: int, count: int) -> Pairs:
@@ -42,7 +43,8 @@ class PairStream:
         draws = self._order.take(start, count)
         wrong = np.random.default_rng([*self._seed, 2, start]).random(count) < self._mismatch
         shown = np.where(wrong, draws.others, draws.examples)
-        return Pairs(draws.examples, shown).take(np.argsort(draws.lanes, kind="stable"))
+        by_lane = np.argsort(draws.lanes.astype(np.uint8), kind="stable")  # a radix sort
+        return Pairs(draws.examples, shown).take(by_lane)
 
     def step(self, number: int, size: int) -> Pairs:
         """The stream's next `size` examples, give or take a round, with a steady token count."""
@@ -58,20 +60,32 @@ class PairStream:
 def check_has_negatives(corpus: Corpus) -> None:
     if corpus.image_ids[0] == corpus.image_ids[-1]:
         raise UniterError(
-            f"A split of {corpus.data.path} has only one image, so no caption can be shown with a "
+            f"A split of {corpus.data} has only one image, so no caption can be shown with a "
             "wrong one. Give it two or more."
         )
 
 
 def deal(lengths: np.ndarray, hands: int, rng: np.random.Generator) -> np.ndarray:
     """Indices [hands, n / hands], ascending in each hand, whose lengths have near-equal sums."""
-    tiers = np.lexsort([rng.random(len(lengths)), -lengths]).reshape(-1, hands)
+    tiers = _longest_first(lengths, rng.random(len(lengths))).reshape(-1, hands)
     totals = np.zeros(hands, np.int64)
-    # Of each tier, the longest goes to the hand that has least so far.
-    for tier in tiers:
-        tier[np.argsort(totals, kind="stable")] = tier.copy()
-        totals += lengths[tier]
+    # Of each tier, the longest goes to the hand that has least so far. A tier of equal lengths
+    # leaves that order as it is, so the tiers up to the next uneven one are dealt together.
+    uneven = np.flatnonzero(lengths[tiers[:, 0]] != lengths[tiers[:, -1]])
+    for start, stop in pairwise(np.unique([0, *(uneven + 1), len(tiers)]).tolist()):
+        run = tiers[start:stop]
+        run[:, np.argsort(totals, kind="stable")] = run.copy()
+        totals += lengths[run[-1]]
     return np.sort(rng.permutation(tiers.T), axis=1)
+
+
+def _longest_first(lengths: np.ndarray, lots: np.ndarray) -> np.ndarray:
+    """`np.lexsort([lots, -lengths])`, by NumPy's far quicker vectorised sort and radix sort."""
+    order = np.argsort(lots)
+    if not np.diff(lots[order]).all():
+        order = np.argsort(lots, kind="stable")
+    shortfall = lengths.max() - lengths[order]
+    return order[np.argsort(shortfall.astype(np.min_scalar_type(shortfall.max())), kind="stable")]
 
 
 class Mixture:

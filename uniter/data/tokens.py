@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from filelock import FileLock
-from huggingface_hub import cached_assets_path
 from tokenizers import Tokenizer
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from uniter.batch import starts_of
+from uniter.data.cache import cache_folder
 from uniter.errors import UniterError
 from uniter.files import atomic, sha256
 
@@ -44,30 +44,47 @@ class Vocabulary:
 
 @dataclass(frozen=True)
 class Wordpieces:
-    """Text t of the table's row r is `ids[starts[r, t]:][:lengths[r, t]]`, without CLS and SEP."""
+    """Text t of the table's row r is `ids[starts[r, t]:][:lengths[r, t]]`, without CLS and SEP.
+
+    Attributes:
+        version: changes with the table, the tokenizer and the choice of texts.
+    """
 
     ids: np.ndarray
-    starts: np.ndarray
     lengths: np.ndarray
+    version: str
+
+    @property
+    def starts(self) -> np.ndarray:
+        return starts_of(self.lengths.ravel()).reshape(self.lengths.shape)
 
     @classmethod
-    def of(cls, table: Path, tokenizer: PreTrainedTokenizerBase, texts: Mapping[str, int]) -> Self:
-        """`texts` says how many texts each row has in each column."""
+    def of(
+        cls,
+        table: Path,
+        tokenizer: PreTrainedTokenizerBase,
+        texts: Mapping[str, int],
+        digest: str | None = None,
+    ) -> Self:
+        """
+        Args:
+            texts: how many texts each row has in each column.
+            digest: the table's SHA-256, if it is known.
+        """
         backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
         backend.no_truncation()
         backend.no_padding()
         # A caption that spells out "[SEP]" is still only text.
         backend.encode_special_tokens = True
-        name = hashlib.sha256(f"{sha256(table)}{backend.to_str()}{texts}".encode()).hexdigest()
-        cache = cached_assets_path("uniter", "wordpieces") / name
+        facts = f"{digest or sha256(table)}{backend.to_str()}{texts}"
+        cache = cache_folder("wordpieces") / hashlib.sha256(facts.encode()).hexdigest()
         with FileLock(cache.with_suffix(".lock")):
             if not cache.exists():
                 _tokenise(table, backend, texts, cache)
         ids, lengths = (_mapped(cache / name) for name in ("ids", "lengths"))
         if lengths.sum() != len(ids):
             raise UniterError(f"The cache {cache} is damaged. Delete it, and it is made again.")
-        shape = (-1, sum(texts.values()))
-        return cls(ids, starts_of(lengths).reshape(shape), lengths.reshape(shape))
+        return cls(ids, lengths.reshape(-1, sum(texts.values())), cache.name)
 
 
 def _tokenise(table: Path, backend: Tokenizer, texts: Mapping[str, int], cache: Path) -> None:

@@ -9,8 +9,10 @@ import pyarrow as pa
 import xxhash
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 
+from uniter.data.remote import local_copy
 from uniter.errors import UniterError
 from uniter.files import check_format_version, read_json
+from uniter.settings import Url, locate
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -66,14 +68,16 @@ class Manifest(BaseModel):
     num_classes: int
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
-        path = folder / MANIFEST
-        if not path.is_file():
+    def read(cls, folder: Path | Url) -> Self:
+        path = locate(folder) / MANIFEST
+        try:
+            fields = read_json(local_copy(path) if isinstance(path, Url) else path)
+        except (FileNotFoundError, NotADirectoryError):
+            out = "FOLDER" if isinstance(path, Url) else folder
             raise UniterError(
-                f"{folder} is not a feature store: it has no {MANIFEST}. "
-                f"Make one with `uniter extract IMAGES --out {folder}`."
-            )
-        fields = read_json(path)
+                f"{locate(folder)} is not a feature store: it has no {MANIFEST}. "
+                f"Make one with `uniter extract IMAGES --out {out}`."
+            ) from None
         if isinstance(fields, dict):
             check_format_version(path, fields.get("format_version"), FORMAT_VERSION)
         try:

@@ -1,41 +1,41 @@
-"""Random access to a feature store, through its index and memory maps."""
+"""Random access to a feature store, through its index."""
 
 from functools import cached_property
+from math import prod
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
-from uniter.data.store.format import (
-    DTYPES,
-    INDEX_SCHEMA,
-    Manifest,
-    Regions,
-    checksum,
-    finished_shards,
-    index_path,
-)
-from uniter.errors import UniterError
+from uniter.data.cache import entry_name
+from uniter.data.store.format import DTYPES, Manifest, Regions, checksum
+from uniter.data.store.remote_shards import RemoteShards
+from uniter.data.store.shards import DamagedShards, LocalShards
+from uniter.settings import Url, locate
 
 
 class FeatureStore:
     """Images are addressed by row: their place in `keys`, which is their order on disk.
 
-    Shard sizes are checked on opening, and each array's checksum the first time it is read.
+    Shard sizes are checked on opening. An array's checksum is checked the first time it is read,
+    or in a store that is given by URL, every time.
+
+    Attributes:
+        version: changes whenever one of the store's files does.
     """
 
-    def __init__(self, folder: Path | str) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: Path | Url | str) -> None:
+        self.folder = locate(folder)
         self.manifest = Manifest.read(self.folder)
-        self._shards = finished_shards(self.folder)
-        indexes = [_read_index(shard) for shard in self._shards]
-        self._index = pa.concat_tables([INDEX_SCHEMA.empty_table(), *indexes])
+        self._shards = (
+            RemoteShards(self.folder, self.manifest)
+            if isinstance(self.folder, Url)
+            else LocalShards(self.folder)
+        )
+        self.version, self._index = entry_name(self._shards.version), self._shards.index
         self.keys: pa.ChunkedArray = self._index["key"]
         self.counts: np.ndarray = self._index["count"].to_numpy()
-        self._shard_of = np.repeat(np.arange(len(indexes)), [len(index) for index in indexes])
         self._verified = {name: np.zeros(len(self), bool) for name in DTYPES}
-        self._maps: dict[int, pa.Buffer] = {}
 
     def __len__(self) -> int:
         return len(self._index)
@@ -49,16 +49,32 @@ class FeatureStore:
         )
 
     def views(self, name: str, rows: np.ndarray) -> list[np.ndarray]:
-        """The array `name` (such as "features") of each image, read-only and not copied."""
-        dtype, tail = np.dtype(DTYPES[name]), self.manifest.shapes(0)[name][1:]
-        places = (self.counts[rows], self._shard_of[rows], self._offsets[name][rows])
-        views = [
-            np.ndarray((count, *tail), dtype, self._map(shard), offset)
-            for count, shard, offset in zip(*(place.tolist() for place in places), strict=True)
-        ]
-        for i in np.flatnonzero(~self._verified[name][rows]):
-            self._verify(name, int(rows[i]), views[i])
+        """The array `name` (such as "features") of each image, read-only."""
+        views, is_damaged = self.views_and_damage(name, rows)
+        for row in rows[is_damaged][:1].tolist():
+            problem = f"has damaged {name} for the image {self.keys[row].as_py()!r}"
+            raise DamagedShards({self.shard_of(row): problem})
         return views
+
+    def views_and_damage(self, name: str, rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+        """`views`, and [rows], true where one does not have its checksum."""
+        rows = np.where(rows < 0, rows + len(self), rows)
+        views, is_damaged = self._read(name, rows), np.zeros(len(rows), bool)
+        expected = self.checksums[name]
+        for i in np.flatnonzero(~self._verified[name][rows]).tolist():
+            is_damaged[i] = checksum(views[i]) != expected[rows[i]]
+        if isinstance(self._shards, LocalShards):
+            self._verified[name][rows] = ~is_damaged
+            return views, is_damaged
+        # The fault may lie with the transfer or the cache.
+        for i in np.flatnonzero(is_damaged).tolist():
+            self._shards.forget(rows[i])
+            [views[i]] = self._read(name, rows[i : i + 1])
+            is_damaged[i] = checksum(views[i]) != expected[rows[i]]
+        return views, is_damaged
+
+    def shard_of(self, row: int) -> Path | Url:
+        return self._shards.paths[self._index["shard"][row].as_py()]
 
     @cached_property
     def sizes(self) -> np.ndarray:
@@ -66,46 +82,29 @@ class FeatureStore:
         return np.stack([self._index[side].to_numpy() for side in ("width", "height")], axis=1)
 
     @cached_property
+    def checksums(self) -> dict[str, np.ndarray]:
+        """[images] for each array."""
+        return self._columns("checksum")
+
+    @cached_property
     def fingerprint(self) -> bytes:
         """Changes whenever a feature or a box does."""
-        sums = [self._index[f"{name}_checksum"].to_numpy() for name in ("features", "boxes")]
+        sums = [self.checksums[name] for name in ("features", "boxes")]
         return checksum(np.stack(sums)).to_bytes(8)
 
     @cached_property
     def _offsets(self) -> dict[str, np.ndarray]:
-        return {name: self._index[f"{name}_at"].to_numpy() for name in self.manifest.shapes(0)}
+        return self._columns("at")
 
-    def _map(self, shard: int) -> pa.Buffer:
-        if shard not in self._maps:
-            # Arrow's map outlives its file descriptor, so thousands of shards can be open at once.
-            with pa.memory_map(str(self._shards[shard])) as file:
-                self._maps[shard] = file.read_buffer()
-        return self._maps[shard]
+    def _columns(self, kind: str) -> dict[str, np.ndarray]:
+        return {name: self._index[f"{name}_{kind}"].to_numpy() for name in self.manifest.shapes(0)}
 
-    def _verify(self, name: str, row: int, values: np.ndarray) -> None:
-        if checksum(values) != self._index[f"{name}_checksum"][row].as_py():
-            shard = self._shards[self._shard_of[row]]
-            raise _damaged(shard, f"has damaged {name} for the image {self.keys[row].as_py()!r}")
-        self._verified[name][row] = True
-
-
-def _read_index(shard: Path) -> pa.Table:
-    try:
-        with pq.ParquetFile(index_path(shard), page_checksum_verification=True) as file:
-            index = file.read(use_threads=False)
-    except (pa.ArrowInvalid, OSError) as error:
-        raise _damaged(shard, f"has an unreadable index ({error})") from error
-    if not shard.is_file():
-        raise _damaged(shard, "is missing")
-    size, expected = shard.stat().st_size, int(index.schema.metadata[b"shard_bytes"])
-    if size != expected:
-        state = "is cut off" if size < expected else "has been changed"
-        raise _damaged(shard, f"{state}: it has {size:,} bytes, not {expected:,}")
-    return index
-
-
-def _damaged(shard: Path, problem: str) -> UniterError:
-    return UniterError(
-        f"The shard {shard} {problem}. Copy it again; or delete it and {index_path(shard).name}, "
-        "and repeat `uniter extract`, which adds only the missing images."
-    )
+    def _read(self, name: str, rows: np.ndarray) -> list[np.ndarray]:
+        dtype, tail = np.dtype(DTYPES[name]), self.manifest.shapes(0)[name][1:]
+        counts = self.counts[rows].astype(np.int64)
+        sizes = counts * prod(tail) * dtype.itemsize
+        buffers = self._shards.buffers(rows, self._offsets[name][rows], sizes)
+        return [
+            np.ndarray((count, *tail), dtype, buffer, offset)
+            for count, (buffer, offset) in zip(counts.tolist(), buffers, strict=True)
+        ]

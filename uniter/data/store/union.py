@@ -26,7 +26,7 @@ class StoreUnion:
         self.manifest = min(
             (store.manifest for store in stores), key=lambda m: m.num_classes, default=NO_FEATURES
         )
-        self.counts = np.concatenate([[], *(store.counts for store in stores)]).astype(np.int64)
+        self.counts = np.concatenate([np.zeros(0, np.int64), *(store.counts for store in stores)])
         self.starts = np.cumsum([0, *map(len, stores[:-1])])
 
     def __str__(self) -> str:

@@ -19,12 +19,12 @@ from uniter.data.store.format import (
     Manifest,
     Regions,
     checksum,
-    finished_shards,
     index_path,
 )
-from uniter.data.store.reader import FeatureStore
+from uniter.data.store.shards import LocalShards
 from uniter.errors import UniterError
 from uniter.files import atomic, write_json
+from uniter.settings import Url, locate
 
 IMAGES_PER_SHARD = 1000
 
@@ -46,6 +46,8 @@ class StoreWriter:
         part: int = 0,
         images_per_shard: int = IMAGES_PER_SHARD,
     ) -> None:
+        if isinstance(url := locate(folder), Url):
+            raise UniterError(f"{url} is a URL. Write the store to a folder, then copy that there.")
         self.folder, self.manifest = Path(folder), manifest
         self.keys: set[str] = set()
         self._prefix, self._images_per_shard = f"{part:04d}-", images_per_shard
@@ -87,15 +89,15 @@ class StoreWriter:
             self._write_shard()
 
     def _resume(self) -> None:
-        store = FeatureStore(self.folder)
-        for field, stored in store.manifest:
+        for field, stored in Manifest.read(self.folder):
             if stored != (wanted := getattr(self.manifest, field)):
                 raise UniterError(
                     f"{self.folder} holds features with {field} {stored}, not {wanted}. "
                     "Use the same options as before, or another output folder."
                 )
-        self.keys = set(store.keys.to_pylist())
-        names = (shard.stem for shard in finished_shards(self.folder))
+        shards = LocalShards(self.folder, share=False)
+        self.keys = set(shards.index["key"].to_pylist())
+        names = (shard.stem for shard in shards.paths)
         own = [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
         self._next_shard = max(map(int, own), default=-1) + 1
         for leftover in self.folder.glob(f".{self._prefix}*.partial"):
