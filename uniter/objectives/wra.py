@@ -11,14 +11,22 @@ from uniter.ops.ipot import ipot
 WEIGHT = 0.1
 
 
+def costs(states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """[tokens, H] -> cosine costs [sequences, words, regions], and the masks of both sides.
+
+    CLS and SEP count as words.
+    """
+    directions = F.normalize(states, dim=1, eps=1e-5)
+    words, is_word = layout.text(directions)
+    regions, is_region = layout.regions(directions)
+    return 1 - words @ regions.mT, is_word, is_region
+
+
 def distances(states: Tensor, layout: Layout) -> Tensor:
-    """[tokens, H] -> [sequences], under cosine costs. CLS and SEP count as words."""
+    """[tokens, H] -> [sequences]."""
     # IPOT multiplies fifty times over, which half precision does not survive.
     with torch.autocast(states.device.type, enabled=False):
-        directions = F.normalize(states.float(), dim=1, eps=1e-5)
-        words, is_word = layout.text(directions)
-        regions, is_region = layout.regions(directions)
-        cost = 1 - words @ regions.mT
+        cost, is_word, is_region = costs(states.float(), layout)
         return (cost * ipot(cost, is_word, is_region)).sum((1, 2))
 
 
