@@ -1,0 +1,105 @@
+"""Find the photos that fit a text, or the captions that fit a photo."""
+
+import argparse
+import json
+import sys
+import warnings
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from uniter.cli.extract import box_count
+from uniter.errors import UniterError
+
+MODEL_OPTIONS = ("device", "precision", "tokenizer", "detector", "weights", "allow_other_detector")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a retrieval or pretrained model: a folder, hub id or .pt")
+    add("--top", type=int, default=5, metavar="N", help="hits for each query (default: 5)")
+    add("--shortlist", type=int, metavar="N", help="to rerank; 0 for all (default: the model's)")
+    add("--index", type=Path, metavar="DIR", help="where to keep it (default: in your cache)")
+    add("--json", action="store_true", help="print a line of JSON for each query")
+
+    add = parser.add_argument_group("photos for a text").add_argument
+    add("--images", type=Path, metavar="DIR", help="a folder of photos, or a feature store")
+    add("--text", action="append", help="what to look for; repeat it for several")
+
+    add = parser.add_argument_group("captions for a photo").add_argument
+    add("--captions", type=Path, metavar="FILE", help="one on each line, or CSV, TSV or JSONL")
+    add("--image", action="append", metavar="FILE", help="the photo; repeat it for several")
+    add("--column", metavar="caption=HEADING", help="the table's heading for its captions")
+    add("--features", type=Path, metavar="DIR", help="a store, of which --image is a key")
+
+    add = parser.add_argument_group("what the model does not say").add_argument
+    add("--tokenizer", help="default: the model's own, or for a .pt file bert-base-cased")
+    add("--detector", metavar="NAME", help="default: the model's own")
+    add("--weights", metavar="FILE", help="the detector's, if they are not on the hub")
+    add("--num-boxes", type=box_count, metavar="N[-M]", help="default: as in training")
+    add("--allow-other-detector", action="store_true", help="accept another detector's features")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--device", help="default: the GPU, if there is one")
+    add(
+        "--precision",
+        choices=["bf16", "fp16", "fp32"],
+        help="default: fp32, and for the detector the device's fastest",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    _check(arguments)
+    # transformers imports Accelerate wherever it finds it, and a search has no use for it.
+    sys.modules.setdefault("accelerate", None)  # type: ignore[arg-type]
+    from PIL import Image
+
+    from uniter.extract import BoxRule
+    from uniter.inference.search import CaptionSearch, PhotoSearch
+    from uniter.inference.table_images import stored_regions
+
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # such a photo is refused
+    options = {name: getattr(arguments, name) for name in ("index", *MODEL_OPTIONS)}
+    options["rule"] = arguments.num_boxes and BoxRule(*arguments.num_boxes)
+    if arguments.column:
+        options["columns"] = dict([arguments.column.partition("=")[::2]])
+    kind = PhotoSearch if arguments.images else CaptionSearch
+    search = kind(arguments.model, arguments.images or arguments.captions, **options)
+
+    names = queries = arguments.text or arguments.image
+    if arguments.features:
+        queries = stored_regions(search.finder, [arguments.features], names)
+    for number, (name, query) in enumerate(zip(names, queries, strict=True)):
+        ranking = search(query, arguments.top, arguments.shortlist, refresh=number == 0)
+        if arguments.json:
+            print(json.dumps({"query": name} | asdict(ranking)), flush=True)
+        else:
+            print("\n" * (number > 0) + _report(name, ranking, search.kind), flush=True)
+    if search.index.folder.exists():
+        print(f"The index is in {search.index.folder}", file=sys.stderr)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    """What can be refused before the seconds that torch takes to import."""
+    names = ("images", "text", "captions", "image", "column", "features")
+    given = {name for name in names if getattr(arguments, name) is not None}
+    if given != {"images", "text"} and given - {"column", "features"} != {"captions", "image"}:
+        raise UniterError(
+            "Give --images DIR with --text TEXT, or --captions FILE with --image FILE."
+        )
+    photos = [] if arguments.features else arguments.image or []
+    for path in [arguments.images or arguments.captions, *map(Path, photos)]:
+        if not path.exists():
+            raise UniterError(f"{path} does not exist. Check the path.")
+
+
+def _report(query: str, ranking: Any, kind: str) -> str:
+    how = (
+        f"reranked a shortlist of {ranking.shortlist:,} from" if ranking.shortlist else "scored all"
+    )
+    lines = [f"{query} ({how} {ranking.searched:,} {kind})"]
+    for hit in ranking.hits:
+        found = hit["image"] if "image" in hit else f"{hit['caption']} (line {hit['line']})"
+        lines.append(f"{hit['score']:8.3f}  {found}")
+    # Names and captions from outside must not write control codes to the terminal.
+    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in s) for s in lines)

@@ -1,0 +1,123 @@
+"""A folder's regions, in a feature store whose keys are hashes of the photos' bytes.
+
+A photo that was renamed, copied or touched is therefore read again, but not detected again.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from functools import partial
+from itertools import dropwhile
+from typing import Any
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from uniter.data.cache import entry_name
+from uniter.data.store import FeatureStore, Manifest, StoreWriter
+from uniter.data.store.format import MANIFEST
+from uniter.errors import UniterError
+from uniter.extract import decode_image
+from uniter.extract.loading import batch_by_shape, load_images
+from uniter.extract.sources import SourceFile
+from uniter.inference.regions import BATCH_SIZE, RegionFinder
+from uniter.inference.search.index import Index, Memo, lacking, places_in
+from uniter.inference.search.listing import Listing
+
+
+class FolderFeatures:
+    def __init__(self, index: Index, finder: RegionFinder) -> None:
+        self._index, self._finder = index, finder
+        if not (rule := finder.rule()):
+            raise UniterError(
+                "This model was trained on boxes that were supplied, not detected. Search a store "
+                "from `uniter extract --boxes`, or let the detector find some: --num-boxes 10-100."
+            )
+        self._rule, identity = rule, _identity(finder)
+        name = entry_name(sorted(identity.items()), asdict(rule))
+        self._folder = index.folder / f"features-{name[:16]}"
+        # A search has no use for soft labels, which are a third of a store.
+        self._manifest = Manifest(
+            detector=identity,
+            settings=asdict(rule),
+            feature_size=finder.config.feature_size,
+            num_classes=0,
+        )
+        self._hashes = Memo(index, "hashes", "<u8")
+
+    def update(self, listing: Listing) -> tuple[np.ndarray, FeatureStore | None]:
+        """Each photo's row in the store. At -1, `listing.problems` is told why."""
+        stamps = np.array(listing.stamps, np.uint64)
+        known = self._hashes.rows(stamps, partial(_hash, listing), "Reading")
+        numbers, rows = np.flatnonzero(known >= 0), np.full(len(known), -1)
+        keys = np.concatenate(self._hashes.pieces)[known[numbers]]
+        found, store = self._find(keys)
+        failures: dict[str, str] = {}
+
+        def fail(file: SourceFile, error: BaseException) -> None:
+            failures[file.key] = str(error)
+
+        def is_damaged(file: SourceFile) -> bool:
+            try:
+                decode_image(file.read())
+            except (UniterError, OSError) as error:
+                fail(file, error)
+            return file.key in failures
+
+        # Damaged photos are tried by every search, and must not make it load the detector.
+        new = (_file(listing, numbers[place], int(keys[place])) for place in lacking(keys, found))
+        if files := list(dropwhile(is_damaged, new)):
+            with self._index.writing(), StoreWriter(self._folder, self._manifest) as writer:
+                self._extract([file for file in files if file.key not in writer.keys], writer, fail)
+            found, store = self._find(keys)
+        for place in np.flatnonzero(found < 0).tolist():
+            listing.problems[listing.paths[numbers[place]]] = failures[str(keys[place])]
+        rows[numbers] = found
+        return rows, store
+
+    def _find(self, keys: np.ndarray) -> tuple[np.ndarray, FeatureStore | None]:
+        if not (self._folder / MANIFEST).exists():
+            return np.full(len(keys), -1), None
+        store = FeatureStore(self._folder)
+        return places_in(store.keys, keys), store
+
+    def _extract(self, files: list[SourceFile], writer: StoreWriter, fail: Any) -> None:
+        if not files:
+            return
+        detector = self._finder.detector
+        loaded = load_images(files, detector.resize, fail)
+        shown = tqdm(loaded, "Extracting", len(files), unit=" photos", delay=1)
+        for batch in batch_by_shape(shown, BATCH_SIZE):
+            for key, regions in zip(batch, detector(list(batch.values()), self._rule), strict=True):
+                writer.add(key, regions)
+
+
+def _identity(finder: RegionFinder) -> dict[str, Any]:
+    """The detector's, which loads only if the finder would accept one that is not the model's."""
+    config = finder.config
+    try:
+        finder.check("", {}, config.feature_size)
+    except UniterError:
+        return config.detector or {}
+    return finder.fields["detector"] or finder.detector.identity
+
+
+def _hash(listing: Listing, numbers: np.ndarray) -> Iterator[tuple[int, int]]:
+    hasher: Any = xxhash.xxh3_64
+    for number in numbers.tolist():
+        try:
+            with listing.path(number).open("rb") as file:
+                yield number, int(hashlib.file_digest(file, hasher).hexdigest(), 16)
+        except OSError as error:
+            listing.problems[listing.paths[number]] = str(error.strerror)
+
+
+def _file(listing: Listing, number: int, key: int) -> SourceFile:
+    def read() -> bytes:
+        content = listing.path(number).read_bytes()
+        if xxhash.xxh3_64_intdigest(content) != key:
+            raise UniterError("The file changed while it was being indexed. Search again.")
+        return content
+
+    return SourceFile(str(key), listing.folder, read)

@@ -1,0 +1,68 @@
+"""What a search asks of a model: embeddings of one side, and scores of pairs."""
+
+import json
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+import xxhash
+
+from uniter.errors import UniterError
+from uniter.inference.predictor import Predictor
+from uniter.tasks.registry import PRETRAINING
+
+CPU_BATCH_SIZE, GPU_BATCH_SIZE = 64, 512
+
+
+class Scorer:
+    """`sides` are the processor's `images` and `text`."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.model: Any = predictor.model
+        self.processor, self._is_pretrained = predictor.processor, predictor.task == PRETRAINING
+        if not (self._is_pretrained or predictor.task == "retrieval"):
+            raise UniterError(
+                f"This model was finetuned for {predictor.task}, and cannot search. "
+                "Give a retrieval model or a pretrained one."
+            )
+        if names := self.model.config.vector_names:
+            raise UniterError(
+                f"This model needs the ready vector {names[0]!r}, which a search does not have. "
+                "Give one that reads only text and regions."
+            )
+        self.can_embed = not self._is_pretrained and self.model.is_contrastive
+        self.batch_size = CPU_BATCH_SIZE if self.model.device.type == "cpu" else GPU_BATCH_SIZE
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Of all that decides an embedding, wherever the model lies."""
+        fields = self.model.config.to_dict()
+        fields |= dict.fromkeys(["_name_or_path", "transformers_version"])
+        digest = xxhash.xxh3_64(json.dumps(fields, sort_keys=True).encode())
+        assert self.processor.tokenizer
+        digest.update(self.processor.tokenizer.backend_tokenizer.to_str().encode())
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+    @torch.inference_mode()
+    def embeddings(self, **sides: Any) -> np.ndarray:
+        """[n, itc.WIDTH], of one side."""
+        texts, images = self.model.get_embeddings(**self._inputs(sides))
+        return _finite(texts if "text" in sides else images)
+
+    @torch.inference_mode()
+    def scores(self, **sides: Any) -> np.ndarray:
+        """[pairs]: the logits by which `uniter evaluate` ranks them."""
+        logits = self.model(**self._inputs(sides)).logits
+        return _finite(logits["itm"][:, 1] if self._is_pretrained else logits[:, 0])
+
+    def _inputs(self, sides: dict[str, Any]) -> Any:
+        return self.processor(**sides).to(self.model.device)
+
+
+def _finite(values: torch.Tensor) -> np.ndarray:
+    if not values.isfinite().all():
+        raise UniterError("The model gives NaN or infinity. Use --precision fp32, or retrain it.")
+    return values.float().cpu().numpy()
