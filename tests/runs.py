@@ -6,8 +6,10 @@ import shutil
 import socket
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import load_file
 
@@ -23,21 +25,38 @@ def finetune(config, output, *overrides):
     return main(["finetune", str(config), f"output={output}", *overrides])
 
 
-def launch(*arguments, ranks=2):
-    """`uniter ARGUMENTS` under the real deepspeed launcher."""
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    launcher = [str(Path(sys.executable).with_name("deepspeed")), f"--num_gpus={ranks}"]
-    launcher += ["--master_addr=127.0.0.1", f"--master_port={port}", "--module", "uniter"]
-    environment = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    return subprocess.run(
-        [*launcher, *map(str, arguments)],
-        env=os.environ | environment,
-        capture_output=True,
+        return probe.getsockname()[1]
+
+
+@contextmanager
+def start_launcher(launcher, *arguments, ranks=2):
+    """`uniter ARGUMENTS` under the real `deepspeed` or `torchrun`. Leaves nothing running."""
+    count = {"deepspeed": "--num_gpus", "torchrun": "--nproc_per_node"}[launcher]
+    command = [Path(sys.executable).with_name(launcher), f"{count}={ranks}"]
+    command += ["--master_addr=127.0.0.1", f"--master_port={free_port()}", "--module", "uniter"]
+    with subprocess.Popen(
+        list(map(str, [*command, *arguments])),
+        env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
         text=True,
-        timeout=300,
-    )
+    ) as process:
+        try:
+            yield process
+        finally:
+            if process.poll() is None:
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
+                process.kill()
+
+
+def launch(*arguments, ranks=2, launcher="deepspeed"):
+    with start_launcher(launcher, *arguments, ranks=ranks) as process:
+        out, err = process.communicate(timeout=300)
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
 
 def launch_run(command, config, output, *overrides, ranks=2):

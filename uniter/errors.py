@@ -1,4 +1,4 @@
-"""The error that users are meant to read."""
+"""How a command ends early, with a message that users are meant to read."""
 
 
 class UniterError(ValueError):
@@ -6,3 +6,12 @@ class UniterError(ValueError):
 
     The command line prints it without a traceback.
     """
+
+
+class Stopped(SystemExit):
+    """A signal has stopped a run, which has saved. Uncaught, this exits with `STATUS`."""
+
+    STATUS = 75  # EX_TEMPFAIL: try again later
+
+    def __init__(self) -> None:
+        super().__init__(self.STATUS)

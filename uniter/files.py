@@ -1,8 +1,10 @@
 """Atomic writes, checksums and format versions, shared by everything that is stored."""
 
+import errno
 import hashlib
 import json
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator
@@ -28,9 +30,26 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
         _flush(path.parent)
     finally:
-        if scratch.is_dir():
-            shutil.rmtree(scratch)
-        scratch.unlink(missing_ok=True)
+        _remove(scratch)
+
+
+def remove_leftovers(folder: Path, name: str = "*") -> None:
+    """Of killed `atomic` writes to `folder / name`. Nothing may be writing there now."""
+    for leftover in folder.glob(f".{name}.*.partial"):
+        _remove(leftover)
+
+
+def is_disk_full(error: Exception) -> bool:
+    # safetensors and tokenizers raise errors of their own, with Rust's words for the cause.
+    rust = re.search(r"\(os error (\d+)\)", str(error))
+    code = int(rust[1]) if rust else getattr(error, "errno", None)
+    return code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    path.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:

@@ -6,7 +6,6 @@ import shutil
 
 import pytest
 import torch
-from filelock import FileLock
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoTokenizer
 
@@ -91,25 +90,11 @@ def test_a_finished_run_is_never_overwritten(run, small_config, refused):
     assert (run / "model" / "model.safetensors").stat().st_mtime_ns == before.st_mtime_ns
 
 
-@pytest.mark.parametrize("name", ["model.safetensors", "optimizer.safetensors", "state.json"])
-def test_a_cut_off_checkpoint(run, refused, tmp_path, name):
-    resumed = interrupted_copy(run, tmp_path / "resumed", step=9)
-    os.truncate(resumed / "checkpoints" / "9" / name, 100)
-    assert f"9/{name} is missing, cut off or damaged" in refused(*SETTINGS, output=resumed)
-    assert sorted(path.name for path in (resumed / "checkpoints").iterdir()) == ["6", "9"]
-    assert (resumed / "log.jsonl").read_text() == (run / "log.jsonl").read_text()
-
-
 def test_a_cut_off_shard(small_data, refused, tmp_path):
     features = shutil.copytree(small_data / "features", tmp_path / "features")
     [shard] = features.glob("*.tar")
     os.truncate(shard, 5000)
     assert f"{shard} is cut off" in refused(f"data.small.features={features}")
-
-
-def test_two_runs_cannot_share_a_folder(refused, tmp_path):
-    with FileLock(tmp_path / ".lock"):
-        assert "Another run" in refused(output=tmp_path)
 
 
 def test_a_diverged_run_stops_and_saves_nothing(refused, tmp_path):

@@ -1,13 +1,17 @@
 """Keeping the weights that did best in validation, and publishing them as the run's model."""
 
 import logging
+import math
 import shutil
 from pathlib import Path
+from typing import Any
 
-from uniter.files import read_json
+from uniter.errors import UniterError
+from uniter.files import atomic, read_json, write_json
 from uniter.train.checkpoints import drop_old_checkpoints, list_checkpoints
 from uniter.train.engine import Engine
 from uniter.train.saver import ORIGIN, Saver
+from uniter.train.seal import STATE, find_damage, seal
 
 logger = logging.getLogger(__name__)
 
@@ -17,18 +21,21 @@ class Best:
 
     def __init__(self, folder: Path, engine: Engine, saver: Saver) -> None:
         self._folder, self._engine, self._saver = folder, engine, saver
-        saved = [read_json(path / ORIGIN) for path in list_checkpoints(folder)]
-        self._origin = engine.world.gather(saved[-1] if saved else None)[0]
+        world = engine.world
+        self._origin = world.gather(self._saved_origin() if world.is_main else None)[0]
 
     def consider(self, number: int, merit: float | None) -> None:
+        if merit is None or math.isnan(merit):
+            return
         # A resumed run meets steps again that it has judged before.
-        if merit is None or (
-            self._origin and not (merit > self._origin["merit"] and number > self._origin["step"])
-        ):
+        if self._origin and not (merit > self._origin["merit"] and number > self._origin["step"]):
             return
         self._origin, weights = {"step": number, "merit": merit}, self._engine.weights()
         if self._engine.world.is_main:
-            self._saver.model(self._folder / str(number), weights, self._origin)
+            with atomic(self._folder / str(number)) as scratch:
+                self._saver.write(scratch, weights)
+                write_json(scratch / ORIGIN, self._origin)
+                seal(scratch)
             drop_old_checkpoints(self._folder, keep=1)
 
     def publish(self, model: Path, last_step: int) -> None:
@@ -40,6 +47,24 @@ class Best:
                 self._saver.model(model, weights, {"step": last_step})
         elif world.is_main:
             logger.info("The weights after step %d did best in validation", self._origin["step"])
-            (self._folder / str(self._origin["step"])).rename(model)
+            best = _checked(self._folder / str(self._origin["step"]))
+            (best / STATE).unlink(missing_ok=True)
+            best.rename(model)
             shutil.rmtree(self._folder)
         world.barrier()
+
+    def _saved_origin(self) -> dict[str, Any] | None:
+        if not (saved := list_checkpoints(self._folder)):
+            return None
+        origin = read_json(_checked(saved[-1]) / ORIGIN)
+        drop_old_checkpoints(self._folder, keep=1)
+        return origin
+
+
+def _checked(best: Path) -> Path:
+    if (best / STATE).exists() and (problem := find_damage(best)):
+        raise UniterError(
+            f"{problem} These weights did best in validation so far. Restore them; or move {best} "
+            "away, and the run chooses among the steps still to come."
+        )
+    return best

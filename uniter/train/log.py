@@ -4,115 +4,130 @@ import json
 import math
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import NamedTuple, Self
+from typing import Self
 
 import torch
 from tqdm import tqdm
 
-from uniter.errors import UniterError
 from uniter.files import atomic
 from uniter.tasks.task import Step
+from uniter.train.checkpoints import Progress
 from uniter.train.engine import Report, World
+from uniter.train.events import EventFile
+from uniter.train.not_finite import not_finite
 
-
-class _Entry(NamedTuple):
-    number: int
-    source: str
-    examples: int
-    tokens: int
-    report: Report
+LOG = "log.jsonl"
+MAX_UNREAD = 100  # steps
 
 
 class RunLog:
-    """Steps' reports stay on the device until `flush`, so that recording one never waits."""
+    """Steps' reports stay on the device until they are needed, so that recording one never waits.
 
-    def __init__(self, world: World, folder: Path, done: int, steps: int) -> None:
-        self._world, self._path = world, folder / "log.jsonl"
-        self._entries: list[_Entry] = []
+    Reading them is what finds a loss that is not finite. All ranks must make the same calls.
+    """
+
+    def __init__(self, world: World, folder: Path, start: Progress, steps: int) -> None:
+        self._world, self._path = world, folder / LOG
+        self._unread: list[tuple[int, Step, Report]] = []
+        self._series: dict[str, list[float]] = defaultdict(list)
+        self._counts: Counter[str] = Counter()
         self._latest: dict[str, str] = {}
+        self._number, self._rate = start.step, 0.0
         if world.is_main:
-            self._forget_after(done)
-        self._tensorboard = world.tensorboard(folder / "tensorboard", done + 1)
+            self._forget_after(start)
+            self._events = EventFile(folder / "tensorboard", start.step + 1)
         self._bar = tqdm(
-            initial=done, total=steps, unit="step", mininterval=1, disable=not world.is_main
+            initial=start.step, total=steps, unit="step", mininterval=1, disable=not world.is_main
         )
-        self._started = 0.0
+        self.start_clock()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self._bar.close()
-        self._tensorboard.finish()
 
     def start_clock(self) -> None:
         """Speeds count from here, which leaves out validation and saving."""
         self._started = time.perf_counter()
 
-    def record(self, number: int, step: Step, report: Report) -> None:
-        self._entries.append(_Entry(number, step.source, step.examples, step.tokens, report))
+    def record(self, number: int, step: Step, learning_rate: float, report: Report) -> None:
+        self._number, self._rate = number, learning_rate
+        self._unread.append((number, replace(step, packs=[]), report))
+        self._counts.update(examples=step.examples, tokens=step.tokens)
         self._bar.update()
+        if len(self._unread) >= MAX_UNREAD:
+            self._read()
 
-    def flush(self, learning_rate: float) -> None:
-        """Write the means since the last line. All ranks must call this together."""
-        entries, self._entries = self._entries, []
-        parts = torch.stack([loss for entry in entries for loss in entry.report.losses.values()])
-        sums = iter(self._world.sum(parts).tolist())
-        norms = torch.stack([entry.report.gradient_norm for entry in entries]).tolist()
+    def flush(self) -> None:
+        """Write the means since the last line, if there have been steps."""
+        if self._unread:
+            self._read()
+        if not self._series:
+            return
         seconds = time.perf_counter() - self._started
-
-        series = defaultdict(list)
-        for entry, norm in zip(entries, norms, strict=True):
-            losses = {f"{entry.source}/{name}/loss": next(sums) for name in entry.report.losses}
-            # Under fp16, an overflowing gradient is how the loss scale finds its level.
-            self._check_finite(entry, [*losses.values(), 0 if self._is_fp16 else norm])
-            for name, value in (losses | {"gradient_norm": norm}).items():
-                if math.isfinite(value):
-                    series[name].append(value)
-        values = {name: fmean(series[name]) for name in sorted(series)} | {
-            "learning_rate": learning_rate,
-            "tokens_per_second": sum(entry.tokens for entry in entries) / seconds,
-            "examples_per_second": sum(entry.examples for entry in entries) / seconds,
+        values = {name: fmean(self._series[name]) for name in sorted(self._series)} | {
+            "learning_rate": self._rate,
+            "tokens_per_second": self._counts["tokens"] / seconds,
+            "examples_per_second": self._counts["examples"] / seconds,
         }
-        if self._is_fp16:
-            values["skipped_steps"] = sum(not math.isfinite(norm) for norm in norms)
-        self._write(entries[-1].number, "train", values)
+        if self._world.precision == "fp16":
+            values["skipped_steps"] = self._counts["skipped"]
+        self._series.clear()
+        self._counts.clear()
+        self._write(self._number, "train", values)
         self._latest |= {k.split("/")[-2]: f"{v:.3g}" for k, v in values.items() if "/" in k}
         speed = {"tokens/s": f"{values['tokens_per_second']:,.0f}"}
         self._bar.set_postfix(speed | self._latest, refresh=False)
+        self.start_clock()
 
     def scores(self, number: int, scores: dict[str, float]) -> None:
         if scores and self._world.is_main:
             self._write(number, "validation", scores)
             tqdm.write(f"\nValidation after step {number}\n{score_table(scores)}", sys.stderr)
 
-    @property
-    def _is_fp16(self) -> bool:
-        return self._world.precision == "fp16"
-
-    def _check_finite(self, entry: _Entry, values: list[float]) -> None:
-        if not all(map(math.isfinite, values)):
-            raise UniterError(
-                f"Step {entry.number}, on {entry.source}, gave a loss or gradient that is not "
-                "finite. Nothing has been saved since. Lower optimizer.learning_rate, or use "
-                "precision=bf16 or fp32."
-            )
+    def _read(self) -> None:
+        unread, self._unread = self._unread, []
+        reports = [report for *_, report in unread]
+        parts = torch.stack([loss for report in reports for loss in report.losses.values()])
+        sums = iter(self._world.sum(parts).tolist())
+        norms = torch.stack([report.gradient_norm for report in reports]).tolist()
+        scales = torch.stack([report.loss_scale for report in reports]).tolist()
+        for (number, step, report), norm, scale in zip(unread, norms, scales, strict=True):
+            values = {f"{step.source}/{name}/loss": next(sums) for name in report.losses}
+            if math.isfinite(norm) or scale == 1:
+                values["gradient_norm"] = norm
+            else:  # an overflowing gradient is how fp16's loss scale finds its level
+                self._counts["skipped"] += 1
+            if not all(map(math.isfinite, values.values())):
+                raise not_finite(self._world, self._path.parent, number, step.source, step.names())
+            for name, value in values.items():
+                self._series[name].append(value)
 
     def _write(self, number: int, kind: str, values: dict[str, float]) -> None:
-        self._tensorboard.log({f"{kind}/{name}": value for name, value in values.items()}, number)
         if self._world.is_main:
             with self._path.open("a") as file:
                 print(json.dumps({"step": number, "kind": kind} | values), file=file)
+            self._events.add(number, {f"{kind}/{name}": value for name, value in values.items()})
 
-    def _forget_after(self, done: int) -> None:
-        """Steps after the checkpoint are about to be taken again."""
-        lines = self._path.read_text().splitlines(keepends=True) if self._path.exists() else []
-        whole = (line for line in lines if line.endswith("\n"))
+    def _forget_after(self, start: Progress) -> None:
+        """What came after the checkpoint is about to happen again."""
+
+        def stays(line: bytes) -> bool:
+            try:
+                fields = json.loads(line)
+            except ValueError:  # cut off by a kill or a full disk
+                return False
+            is_owed = start.owes_validation and fields["kind"] == "validation"
+            return fields["step"] < start.step if is_owed else fields["step"] <= start.step
+
+        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
         with atomic(self._path) as scratch:
-            scratch.write_text("".join(line for line in whole if json.loads(line)["step"] <= done))
+            scratch.write_bytes(b"".join(line + b"\n" for line in lines if stays(line)))
 
 
 def score_table(scores: dict[str, float]) -> str:

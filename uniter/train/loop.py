@@ -1,6 +1,8 @@
 """The training loop, for every task and every engine."""
 
 import logging
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,14 +10,16 @@ from transformers import PreTrainedTokenizerBase
 
 from uniter.batch import to_device
 from uniter.data.prefetch import prefetch
+from uniter.errors import Stopped
 from uniter.model.encoder import Encoder
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.attention import attention_path
-from uniter.tasks.task import Task
+from uniter.tasks.task import Step, Task
+from uniter.train import signals
 from uniter.train.best import Best
-from uniter.train.checkpoints import drop_old_checkpoints, read_checkpoint, write_checkpoint
+from uniter.train.checkpoints import Checkpoints, Progress
 from uniter.train.config import TrainConfig
-from uniter.train.engine import Engine, World, build_engine
+from uniter.train.engine import Engine, TrainingState, World, build_engine
 from uniter.train.log import RunLog
 from uniter.train.output import Output
 from uniter.train.saver import Saver
@@ -30,34 +34,90 @@ def train(
     tokenizer: PreTrainedTokenizerBase | None,
     task: Task,
 ) -> None:
-    """Train from the newest checkpoint, if there is one, and save `OUTPUT/model`."""
+    """Train from the newest checkpoint, if there is one, and save `OUTPUT/model`.
+
+    On SIGTERM or SIGUSR1 to any rank, this saves a checkpoint and raises `Stopped` on all of them.
+    """
     output, saver = Output(config), Saver(model, tokenizer)
     with output.claim(world):
-        engine, done = _start(config, world, model, output)
+        if output.is_finished():  # by a run that held the folder while this one read its data
+            return
+        checkpoints = Checkpoints(output.checkpoints, world, saver, config.keep_checkpoints)
+        state, progress = checkpoints.resume()
+        engine = _start(config, world, model, output, state)
+        del state
         best = Best(output.best, engine, saver)
-        steps = prefetch(task.step, range(done, config.steps), world.device)
-        with RunLog(world, output.folder, done, config.steps) as log:
-            log.start_clock()
-            for number, step in enumerate(steps, done + 1):
-                if step.then:
-                    step = to_device(step.then(engine.runner), world.device)
-                _seed_dropout(config.seed, number, world)
-                rate, stage = schedule(config, number, model.stages)
-                log.record(number, step, engine.step(step, rate, stage))
-
-                validate = _due(number, config.validate_every) or number == config.steps
-                save = _due(number, config.save_every)
-                if not (validate or save or _due(number, config.log_every)):
-                    continue
-                log.flush(rate)
-                if validate:
-                    log.scores(number, scores := task.validate(engine.runner))
-                    best.consider(number, task.merit(scores))
-                if save:
-                    _save(output, engine, saver, number)
-                log.start_clock()
-        best.publish(output.model, config.steps)
+        with signals.while_training():
+            with RunLog(world, output.folder, progress, config.steps) as log:
+                _Loop(config, task, engine, checkpoints, best, log, progress).run()
+            best.publish(output.model, config.steps)
     logger.info("Saved the model in %s", output.model)
+
+
+@dataclass
+class _Loop:
+    config: TrainConfig
+    task: Task
+    engine: Engine
+    checkpoints: Checkpoints
+    best: Best
+    log: RunLog
+    progress: Progress
+
+    def run(self) -> None:
+        config, done = self.config, self.progress.step
+        steps = prefetch(self.task.step, range(done, config.steps), self.engine.world.device)
+        try:
+            self._validate_if_owed()
+            for number, step in enumerate(steps, done + 1):
+                self._obey_signals()
+                self._step(number, step)
+                if _due(number, config.log_every):
+                    self.log.flush()
+                self._validate_if_owed()
+                if _due(number, config.save_every):
+                    self._save()
+        except Stopped:
+            self._save()
+            logger.warning(
+                "\nStopped by a signal after step %d. The same command resumes.", self.progress.step
+            )
+            raise
+
+    def _step(self, number: int, step: Step) -> None:
+        config, engine = self.config, self.engine
+        if step.then:
+            step = to_device(step.then(engine.runner), engine.world.device)
+        _seed_dropout(config.seed, number, engine.world)
+        rate, stage = schedule(config, number, engine.model.stages)
+        self.log.record(number, step, rate, engine.step(step, rate, stage))
+        validates = _due(number, config.validate_every) or number == config.steps
+        self.progress = Progress(number, owes_validation=validates)
+
+    def _validate_if_owed(self) -> None:
+        if not self.progress.owes_validation:
+            return
+        number, runner = self.progress.step, self.engine.runner
+
+        def call(*arguments: Any) -> Any:
+            self._obey_signals()
+            return runner.call(*arguments)
+
+        self.log.flush()
+        scores = self.task.validate(replace(runner, call=call))
+        self.log.scores(number, scores)
+        self.best.consider(number, self.task.merit(scores))
+        self.progress = Progress(number)
+        self.log.start_clock()
+
+    def _save(self) -> None:
+        self.log.flush()  # which raises if a step was not finite
+        self.checkpoints.save(self.engine, self.progress)
+        self.log.start_clock()
+
+    def _obey_signals(self) -> None:
+        if self.engine.world.should_stop():
+            raise Stopped
 
 
 def schedule(config: TrainConfig, number: int, stages: int = 1) -> tuple[float, int]:
@@ -81,21 +141,23 @@ def should_compile(config: TrainConfig, world: World) -> bool:
 
 
 def _start(
-    config: TrainConfig, world: World, model: UniterPreTrainedModel, output: Output
-) -> tuple[Engine, int]:
-    """The engine, and the number of steps already taken."""
-    checkpoint = output.newest_checkpoint
-    if checkpoint:
-        logger.info("Resuming from %s", checkpoint)
-        state = read_checkpoint(checkpoint)
+    config: TrainConfig,
+    world: World,
+    model: UniterPreTrainedModel,
+    output: Output,
+    state: TrainingState | None,
+) -> Engine:
+    if state:
         for name, parameter in model.named_parameters():
             parameter.data.copy_(state.weights[name])
     engine = build_engine(world, model, config.optimizer)
+    if state:
+        engine.restore(state)
     encoders = [module for module in model.modules() if isinstance(module, Encoder)]
+    for encoder in encoders:
+        encoder.gradient_checkpointing = config.activation_checkpointing
     if compiled := bool(encoders) and should_compile(config, world):
         encoders[0].compile_blocks()
-    if checkpoint:
-        engine.restore(state)
 
     attention = attention_path(world.device, world.dtype, model.config.head_size)
     output.write_record(world, {"attention": attention, "compiled": compiled})
@@ -108,14 +170,7 @@ def _start(
         f"under ZeRO-{world.zero_stage}" if world.zero_stage else "without DeepSpeed",
         blocks if encoders else "no encoder",
     )
-    return engine, int(checkpoint.name) if checkpoint else 0
-
-
-def _save(output: Output, engine: Engine, saver: Saver, number: int) -> None:
-    state = engine.state()
-    if engine.world.is_main:
-        write_checkpoint(output.checkpoints / str(number), state, saver)
-        drop_old_checkpoints(output.checkpoints, output.config.keep_checkpoints)
+    return engine
 
 
 def _seed_dropout(seed: int, number: int, world: World) -> None:

@@ -8,15 +8,17 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from uniter.data.examples import examples_path
 from uniter.data.store import Manifest
 from uniter.errors import UniterError
-from uniter.files import read_json, sha256, write_json
+from uniter.files import is_disk_full, read_json, remove_leftovers, sha256, write_json
 from uniter.train.checkpoints import list_checkpoints
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World
+from uniter.train.log import LOG
+from uniter.train.not_finite import LIST
 
 logger = logging.getLogger(__name__)
 
@@ -29,10 +31,6 @@ class Output:
         self.model, self.checkpoints = self.folder / "model", self.folder / "checkpoints"
         self.best = self.folder / "best"
         self._record = self.folder / "run.json"
-
-    @property
-    def newest_checkpoint(self) -> Path | None:
-        return next(reversed(list_checkpoints(self.checkpoints)), None)
 
     @cached_property
     def _recipe(self) -> dict[str, Any]:
@@ -51,7 +49,7 @@ class Output:
 
     def _check_recipe(self) -> None:
         """Refuse to build on, or write over, what another recipe has saved."""
-        if not (self.model.exists() or self.newest_checkpoint or list_checkpoints(self.best)):
+        if not (self.model.exists() or any(map(list_checkpoints, (self.checkpoints, self.best)))):
             return
         if not self._record.is_file():
             raise UniterError(
@@ -71,19 +69,36 @@ class Output:
 
     @contextmanager
     def claim(self, world: World) -> Iterator[None]:
+        """Lock the folder, clear away what a killed run left, and explain a full disk."""
         lock = FileLock(self.folder / ".lock", blocking=False)
         try:
             if world.is_main:
-                lock.acquire()
+                self._lock(lock)
+            world.barrier()
+            yield
+        except Exception as error:
+            if not is_disk_full(error):
+                raise
+            saved = list_checkpoints(self.checkpoints)
+            resumes = f"resumes from {saved[-1]}" if saved else "starts again"
+            raise UniterError(
+                f"There is no room to write the run in {self.folder} ({error}). All that was "
+                f"saved before is whole. Make room and run the same command: it {resumes}."
+            ) from error
+        finally:
+            lock.release()
+
+    def _lock(self, lock: BaseFileLock) -> None:
+        try:
+            lock.acquire()
         except Timeout as error:
             raise UniterError(
                 f"Another run is using {self.folder}. Wait for it, or choose another output."
             ) from error
-        try:
-            world.barrier()
-            yield
-        finally:
-            lock.release()
+        for name in (self.model.name, self._record.name, LOG, LIST):
+            remove_leftovers(self.folder, name)
+        remove_leftovers(self.checkpoints)
+        remove_leftovers(self.best)
 
     def write_record(self, world: World, facts: dict[str, Any]) -> None:
         start = Path(self.config.model.checkpoint or "")

@@ -15,14 +15,26 @@ from uniter.train.engine.world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
+# fp16's loss scale starts here, halves on an overflow down to 1, and doubles after this many good
+# steps. These are DeepSpeed's defaults too.
+INITIAL_LOSS_SCALE = 2.0**16
+GROWTH_INTERVAL = 1000
+
 Tensors = dict[str, Tensor]
 
 
 class Report(NamedTuple):
-    """Still on the device. `losses` are this rank's part of each mean; the norm is global."""
+    """Still on the device.
+
+    Attributes:
+        losses: this rank's part of each mean.
+        gradient_norm: over all ranks, before clipping.
+        loss_scale: the one that the step used.
+    """
 
     losses: Tensors
     gradient_norm: Tensor
+    loss_scale: Tensor
 
 
 @dataclass
@@ -32,12 +44,14 @@ class TrainingState:
     Attributes:
         moments: Adam's, as "exp_avg/NAME" and "exp_avg_sq/NAME".
         updates: Adam's step count, which leaves out steps that overflowed.
+        good_steps: towards the next doubling of `loss_scale`. None unless in fp16.
     """
 
     weights: Tensors
     moments: Tensors
     updates: int
     loss_scale: float
+    good_steps: int | None = None
 
 
 class Group(NamedTuple):
@@ -70,19 +84,22 @@ class Engine(ABC):
         self._start([Group(members, decay) for (decay, *_), members in groups.items()], weights)
 
     def step(self, step: Step, learning_rate: float, stage: int = 0) -> Report:
-        """One optimiser step on the weights of one stage. Non-finite gradients change nothing."""
+        """One optimiser step on the weights of one stage. If not finite, it changes nothing."""
         if not self.model.training:
             self.model.train()
         self.model.enter_stage(stage)
         for group, (rate, own) in zip(self.optimizer.param_groups, self._rates, strict=True):
             group["lr"] = learning_rate * rate if own == stage else 0.0
         means: Tensors = {}
+        scale = self._scale_on_device()
         for number, pack in enumerate(step.packs):
             losses = {k: v / step.targets for k, v in self._call("pack_losses", pack).items()}
             loss = torch.stack([step.weights[name] * losses[name] for name in losses]).sum()
+            # An infinite loss can have a finite gradient, and engines look only at the gradient.
+            loss = loss * (loss.detach() * 0 + 1)
             self._backward(loss, first=number == 0, last=number == len(step.packs) - 1)
             means = {name: means.get(name, 0) + value.detach() for name, value in losses.items()}
-        return Report(means, self._update())
+        return Report(means, self._update(), scale)
 
     @property
     def runner(self) -> Runner:
@@ -100,7 +117,8 @@ class Engine(ABC):
             for kind in MOMENTS
             for name, values in self._read(kind).items()
         }
-        return TrainingState(self.weights(), moments, updates, self.loss_scale)
+        good_steps = self.good_steps if self.world.precision == "fp16" else None
+        return TrainingState(self.weights(), moments, updates, self.loss_scale, good_steps)
 
     def restore(self, state: TrainingState) -> None:
         """Take up Adam's state. The model must have had `state.weights` when it was taken over."""
@@ -109,8 +127,9 @@ class Engine(ABC):
             self._write(kind, {name: state.moments[f"{kind}/{name}"] for name in trained})
         for own in self.optimizer.state.values():
             own["step"].fill_(state.updates)
-        if self.world.precision == "fp16" and state.loss_scale != 1:
-            self.loss_scale = state.loss_scale
+        was_fp16 = state.good_steps is not None or state.loss_scale != 1
+        if self.world.precision == "fp16" and was_fp16:
+            self.loss_scale, self.good_steps = state.loss_scale, state.good_steps or 0
 
     def _adamw(self, groups: list[Group], parameters: Iterable[Iterable[Tensor]]) -> Any:
         return torch.optim.AdamW(
@@ -140,6 +159,18 @@ class Engine(ABC):
     @loss_scale.setter
     @abstractmethod
     def loss_scale(self, value: float) -> None: ...
+
+    @property
+    @abstractmethod
+    def good_steps(self) -> int:
+        """In fp16, the steps since the loss scale changed."""
+
+    @good_steps.setter
+    @abstractmethod
+    def good_steps(self, value: int) -> None: ...
+
+    @abstractmethod
+    def _scale_on_device(self) -> Tensor: ...
 
     @abstractmethod
     def _start(self, groups: list[Group], weights: Tensors) -> None: ...

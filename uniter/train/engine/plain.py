@@ -4,12 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from uniter.train.engine import flat
-from uniter.train.engine.base import Engine, Group, Tensors
-
-# fp16's loss scale starts here, halves on an overflow, and doubles after this many good steps.
-# These are DeepSpeed's defaults too.
-INITIAL_LOSS_SCALE = 2.0**16
-GROWTH_INTERVAL = 1000
+from uniter.train.engine.base import GROWTH_INTERVAL, INITIAL_LOSS_SCALE, Engine, Group, Tensors
 
 
 class PlainEngine(Engine):
@@ -36,6 +31,17 @@ class PlainEngine(Engine):
     def loss_scale(self, value: float) -> None:
         self._scale.fill_(value)
 
+    @property
+    def good_steps(self) -> int:
+        return int(self._good_steps)
+
+    @good_steps.setter
+    def good_steps(self, value: int) -> None:
+        self._good_steps.fill_(min(value, GROWTH_INTERVAL - 1))  # DeepSpeed counts one further
+
+    def _scale_on_device(self) -> Tensor:
+        return self._scale.clone()
+
     def _backward(self, loss: Tensor, first: bool, last: bool) -> None:
         flat.backward(loss * self._scale, self._groups, first)
 
@@ -53,6 +59,7 @@ class PlainEngine(Engine):
             torch._amp_update_scale_(
                 self._scale, self._good_steps, overflow, 2, 0.5, GROWTH_INTERVAL
             )
+            self._scale.clamp_(min=1)
         return norm
 
     def _buffers(self, moment: str | None) -> list[tuple[flat.FlatGroup, Tensor]]:

@@ -1,15 +1,12 @@
 """The processes of a run. A launcher turns DeepSpeed on; without one there is a single device."""
 
-import atexit
 import logging
 import os
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
-from accelerate.tracking import TensorBoardTracker
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 
@@ -18,6 +15,8 @@ from uniter.files import read_json
 from uniter.ops.precision import DTYPES, Precision, native_precision
 from uniter.presets import find_config
 from uniter.tasks.task import Runner
+from uniter.train.engine.lifeline import Lifeline, join_lifeline
+from uniter.train.signals import PROCESS
 
 # Set from the run's own config, so that there is one place to look.
 OUR_KEYS = (
@@ -43,10 +42,12 @@ class World:
         self.precision = precision or native_precision(torch.device("cpu" if on_cpu else "cuda"))
         self.dtype = DTYPES[self.precision]
         self.zero_stage: int | None = None
+        self._lifeline: Lifeline | None = None
         zero = _read_deepspeed_config(deepspeed)
         if "LOCAL_RANK" in os.environ:
             self.zero_stage = zero["zero_optimization"]["stage"]
             self.accelerator = _start_deepspeed(zero, self.precision, on_cpu)
+            self._lifeline = join_lifeline()
         else:
             self.accelerator = Accelerator(cpu=on_cpu, mixed_precision="no")
         self.device: torch.device = self.accelerator.device
@@ -81,12 +82,9 @@ class World:
 
         return Runner(run, self.gather, self.device, self.rank)
 
-    def tensorboard(self, folder: Path, first_step: int) -> Any:
-        """A tracker that writes on the main rank, and hides older events from `first_step` on."""
-
-        tracker = TensorBoardTracker(folder.name, folder.parent, purge_step=first_step)
-        tracker.start()
-        return tracker
+    def should_stop(self) -> bool:
+        """Whether a signal has come to any rank. All ranks ask together, and get one answer."""
+        return self._lifeline.should_stop() if self._lifeline else bool(PROCESS.signal)
 
 
 def _read_deepspeed_config(name: str) -> dict[str, Any]:
@@ -96,6 +94,9 @@ def _read_deepspeed_config(name: str) -> dict[str, Any]:
         raise UniterError(f"{path} must set zero_optimization.stage to 1, 2 or 3.")
     if clashes := [key for key in OUR_KEYS if key in config]:
         raise UniterError(f"Remove {', '.join(clashes)} from {path}: the run's config sets that.")
+    for key in ("offload_optimizer", "offload_param"):
+        if config["zero_optimization"].get(key, {}).get("device") == "nvme":
+            raise UniterError(f'Set {key}.device to "cpu" in {path}: NVMe state cannot be saved.')
     return config
 
 
@@ -115,9 +116,11 @@ def _start_deepspeed(config: dict[str, Any], precision: Precision, on_cpu: bool)
         raise UniterError("DeepSpeed has no fp16 on this device. Set precision=bf16 or fp32.")
     # The engine says where accumulation ends, and has already divided by the global count.
     config = config | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
-    config |= {half: {"enabled": half == precision} for half in ("bf16", "fp16")}
+    # Without the check, ZeRO-1 and ZeRO-2 apply a bf16 gradient that is not finite.
+    config["bf16"] = {"enabled": precision == "bf16", "check_grad_overflow": True}
+    config["fp16"] = {"enabled": precision == "fp16", "hysteresis": 1}
+    # With offload, Accelerate would swap our AdamW for one that has lost its groups, betas and eps.
+    config["zero_force_ds_cpu_optimizer"] = False
     plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
     mixed_precision = "no" if precision == "fp32" else precision
-    accelerator = Accelerator(deepspeed_plugin=plugin, mixed_precision=mixed_precision)
-    atexit.register(accelerator.state.destroy_process_group)
-    return accelerator
+    return Accelerator(deepspeed_plugin=plugin, mixed_precision=mixed_precision)

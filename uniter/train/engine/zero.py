@@ -24,6 +24,8 @@ class ZeroEngine(Engine):
         self.optimizer = self._adamw(groups, parameters)
         self._engine, _ = accelerator.prepare(module, self.optimizer)
         assert isinstance(self._engine, deepspeed.DeepSpeedEngine)
+        self._scaler = self._engine.optimizer.loss_scaler
+        self._scaler.raise_error_at_min_scale = False  # the run's own error names the examples
 
     @property
     def loss_scale(self) -> float:
@@ -31,7 +33,20 @@ class ZeroEngine(Engine):
 
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
-        self._engine.optimizer.loss_scaler.cur_scale = value
+        self._scaler.cur_scale = value
+
+    @property
+    def good_steps(self) -> int:
+        # DeepSpeed counts from the last overflow, and doubles in the step after each full window.
+        count = self._scaler.cur_iter - self._scaler.last_overflow_iter - 1
+        return count and (count - 1) % self._scaler.scale_window + 1
+
+    @good_steps.setter
+    def good_steps(self, value: int) -> None:
+        self._scaler.last_overflow_iter = self._scaler.cur_iter - value - 1
+
+    def _scale_on_device(self) -> Tensor:
+        return torch.full((), self.loss_scale, device=self.world.device)
 
     def _deepspeed_backward(self, loss: Tensor, last: bool) -> None:
         """If `last`, Accelerate also takes the optimiser's step."""

@@ -1,0 +1,126 @@
+"""SIGTERM and SIGUSR1, with which a scheduler asks a run to save and exit.
+
+Light to import, so that the command line can listen before it loads torch.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from uniter.errors import Stopped
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+JOIN_SECONDS = 20  # launchers kill a rank 30 seconds after they signal it
+
+
+@dataclass
+class _Process:
+    """
+    Attributes:
+        signal: the one that came and has not been obeyed, or 0.
+        is_starting: a command has yet to take a step, so it has nothing to save.
+        has_joined: the ranks have found each other, so they can exit together.
+    """
+
+    signal: int = 0
+    is_starting: bool = False
+    has_joined: bool = False
+
+
+PROCESS = _Process()
+
+
+def is_one_of_several_ranks() -> bool:
+    return "LOCAL_RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+
+
+@contextmanager
+def from_the_start() -> Iterator[None]:
+    """For a command that trains: until `while_training`, a signal ends the process."""
+    PROCESS.is_starting = True
+    if is_one_of_several_ranks():
+        # Ignored afterwards: once one rank has exited, a launcher signals the slower ones.
+        with _handling(_note, afterwards=signal.SIG_IGN):
+            _listen_in_a_thread()
+            yield
+        return
+    try:
+        with _handling(_exit_if_starting):
+            yield
+    finally:
+        PROCESS.signal, PROCESS.is_starting = 0, False
+
+
+@contextmanager
+def while_training() -> Iterator[None]:
+    """Signals are only noted. One that came too late to stop the run goes to the caller."""
+    PROCESS.is_starting = False
+    try:
+        with _handling(_note):
+            yield
+    except BaseException:
+        PROCESS.signal = 0
+        raise
+    late, PROCESS.signal = PROCESS.signal, 0
+    if late:
+        signal.raise_signal(late)
+
+
+def exit_now(status: int, message: str = "") -> NoReturn:
+    """From any thread, and with no clean-up that could wait for other ranks."""
+    try:
+        if message:
+            print(f"uniter: {message}", file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+def exit_before_training() -> NoReturn:
+    exit_now(Stopped.STATUS, "Stopped by a signal before the first step.")
+
+
+@contextmanager
+def _handling(handler: Callable[[int, Any], None], afterwards: Any = None) -> Iterator[None]:
+    # Python lets only the main thread handle signals.
+    numbers = SIGNALS if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, own in before.items():
+            signal.signal(number, afterwards or own or signal.SIG_DFL)
+
+
+def _note(number: int, _: Any) -> None:
+    PROCESS.signal = number
+
+
+def _exit_if_starting(number: int, _: Any) -> None:
+    PROCESS.signal = number
+    if PROCESS.is_starting:
+        exit_before_training()
+
+
+def _listen_in_a_thread() -> None:
+    """No handler runs while the main thread waits in torch for a rank that may never come."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+
+    def listen() -> None:
+        while (number := os.read(reader, 1)[0]) not in SIGNALS:
+            pass
+        PROCESS.signal = number
+        time.sleep(JOIN_SECONDS)
+        if PROCESS.is_starting and not PROCESS.has_joined:
+            exit_before_training()
+
+    threading.Thread(target=listen, name="signals", daemon=True).start()
