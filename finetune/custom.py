@@ -1,4 +1,4 @@
-"""A worked example: a task and a fusion of your own, trained and scored by uniter.
+"""A worked example: a task and a fusion of your own, trained, asked and scored by uniter.
 
     python finetune/custom.py EXAMPLES FEATURES OUTPUT [key=value ...]
 
@@ -15,11 +15,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uniter import UniterConfig
+from uniter import Predictor, UniterConfig
 from uniter.data.example_data import ExampleData
+from uniter.data.store import FeatureStore
 from uniter.fusion import FUSIONS, FeatureFusion
 from uniter.tasks.classification import Regression
 from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.registry import TASKS
 from uniter.train.config import FinetuneConfig
 from uniter.train.config_file import load_config
@@ -59,13 +61,17 @@ class UniterForCounting(UniterForTask):
 
 
 class Counting(Regression):
-    """Reads, scores and writes as regression does, with another model."""
+    """Reads, scores and writes as regression does, with another model. `answers` is for people."""
 
     model_class = UniterForCounting
 
     @classmethod
     def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
         return {}
+
+    def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
+        """The likeliest count of a Poisson distribution is its rate, rounded down."""
+        return [[{"count": int(rate), "rate": rate}] for [rate] in outputs.tolist()]
 
 
 FUSIONS["maximum"] = Maximum
@@ -76,6 +82,7 @@ def main(examples: str, features: str, output: str, *overrides: str) -> None:
     settings = ["task=counting", "fusion.name=maximum", f"output={output}"]
     settings += [f"data.examples={examples}", f"data.features={features}", *overrides]
     model = finetune(load_config(FinetuneConfig, "regression-base", settings))
+    print(Predictor.from_pretrained(model)(FeatureStore(features)[0], "How many people?"))
     print(evaluate(model, examples, features, split="test"))
 
 

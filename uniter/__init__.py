@@ -9,6 +9,7 @@ _program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else sys.argv[0]
 # These imports register the models with transformers' Auto classes. They take seconds, which
 # `uniter --help` and `uniter import` must not pay.
 if Path(_program).name != "uniter":
+    from uniter.inference.pipelines import UniterPipeline
     from uniter.inference.predictor import Predictor
     from uniter.inference.processor import UniterProcessor
     from uniter.model.config import UniterConfig
@@ -34,5 +35,6 @@ __all__ = [
     "UniterForVisualEntailment",
     "UniterForVisualQuestionAnswering",
     "UniterModel",
+    "UniterPipeline",
     "UniterProcessor",
 ]

@@ -1,19 +1,18 @@
 """Scenes to features to a model that answers questions, by the calls that real data takes."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import yaml
-from transformers import AutoTokenizer
 
 from uniter.demo.scenes import SIZE, Scene
-from uniter.extract import BoxRule, Detector, build_detector, decode_image, extract
+from uniter.extract import build_detector, extract
 from uniter.files import atomic
 from uniter.importers import import_examples
+from uniter.inference.predictor import Predictor
 from uniter.tasks.finetuning.predictions import write_csv
-from uniter.tasks.vqa import UniterForVisualQuestionAnswering
 from uniter.train.config import FinetuneConfig, PretrainConfig
 from uniter.train.config_file import Config, load_config
 from uniter.train.evaluate import evaluate
@@ -60,7 +59,10 @@ def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1200) -> dict[s
     name, scene = next(iter(scenes.items()))
     _announce(f"Asking about {images / name}, which shows {scene.captions()[0]}")
     question, _ = scene.questions()[0]
-    print(question, "->", _answer(vqa, detector, images / name, question))
+    [best] = Predictor.from_pretrained(vqa, detector=detector)(images / name, question, top=1)
+    print(f"{question} -> {best['answer']} ({best['score']:.2f})")
+    command = ["uniter", "predict", str(vqa), "--image", str(images / name), "--text", question]
+    print(f"Ask another with: {shlex.join(command)}")
     return scores
 
 
@@ -84,18 +86,6 @@ def _config(schema: type[Config], output: Path, settings: dict[str, Any]) -> Con
     with atomic(output.with_suffix(".yaml")) as scratch:
         scratch.write_text(yaml.safe_dump(common | settings, sort_keys=False))
     return load_config(schema, output.with_suffix(".yaml"))
-
-
-@torch.no_grad()
-def _answer(folder: Path, detector: Detector, image: Path, question: str) -> str:
-    model = UniterForVisualQuestionAnswering.from_pretrained(folder)
-    [regions] = detector([detector.resize(decode_image(image))], BoxRule())
-    logits = model(
-        **AutoTokenizer.from_pretrained(folder)(question, return_tensors="pt"),
-        region_features=torch.tensor(regions.features)[None],
-        region_boxes=torch.tensor(regions.boxes)[None],
-    ).logits[0]
-    return f"{model.config.labels[logits.argmax()]} ({logits.max().sigmoid():.2f})"
 
 
 def _announce(stage: str) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 
 from uniter.data.corpus import open_corpus
 from uniter.data.example_data import Needs
+from uniter.data.store import Regions
 from uniter.errors import UniterError
 from uniter.inference.given import Example, GivenData, MemoryStore, given_columns
 from uniter.inference.matching import Match, MatchOrFill
@@ -67,7 +68,7 @@ def open_examples(
         takes = ", ".join(sorted(wanted - {"vectors"}) + [f"the vector {n}" for n in needs.vectors])
         raise UniterError(f"This model has no use for {extra[0]}. It takes {takes}.")
     columns, keep_masks = given_columns(examples, needs), task_class(config).keeps_masks
-    data = GivenData(columns, needs, encoder, "example {}".format, keep_masks)
+    data = GivenData(columns, config, needs, encoder, "example {}".format, keep_masks)
     if needs.images:
         find = _regions_by_store if needs.store_per_image else _regions
         regions = find(examples, needs, finder)
@@ -75,7 +76,7 @@ def open_examples(
     return open_task(config, data)
 
 
-def _regions(examples: Sequence[Example], needs: Needs, finder: RegionFinder) -> list[Any]:
+def _regions(examples: Sequence[Example], needs: Needs, finder: RegionFinder) -> list[Regions]:
     images, boxes = [], []
     for example in examples:
         own, own_boxes = _images(example), example.get("boxes")
@@ -90,17 +91,22 @@ def _regions(examples: Sequence[Example], needs: Needs, finder: RegionFinder) ->
     return finder.find(images, boxes)
 
 
-def _regions_by_store(examples: Sequence[Example], needs: Needs, finder: RegionFinder) -> list[Any]:
+def _regions_by_store(
+    examples: Sequence[Example], needs: Needs, finder: RegionFinder
+) -> list[Regions]:
     """One photo is read once for each store of training: at supplied boxes, or at detected ones."""
     images = list(map(_images, examples))
-    stores = len(finder.config.box_settings or ()) or min(len(images[0]) or 1, needs.images)
-    if any(len(own) not in (1, stores) for own in images):
-        raise UniterError(f"Give one image, or its ready features from {stores} store(s).")
+    if any(isinstance(image, Regions) for own in images for image in own):
+        count = len(finder.config.box_settings or images[0][: needs.images])
+        if any(len(own) != count for own in images):
+            raise UniterError(f"Give one photo, or its ready features from {count} store(s).")
+        return _regions(examples, replace(needs, images=count), finder)
+    if any(len(own) != 1 for own in images):
+        raise UniterError("This model takes one photo at once.")
     columns = []
-    for store in range(stores):
-        is_detected = stores > 1 and finder.config.box_settings and finder.rule(store)
-        boxes = [None if is_detected else example.get("boxes") for example in examples]
-        columns.append(finder.find([own[store % len(own)] for own in images], boxes, store))
+    for store in finder.stores(needs.store_per_image):
+        boxes = [each.get("boxes") if finder.takes_boxes(store) else None for each in examples]
+        columns.append(finder.find([photo for [photo] in images], boxes, store))
     return [regions for row in zip(*columns, strict=True) for regions in row]
 
 

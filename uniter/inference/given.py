@@ -1,6 +1,6 @@
 """Examples that a caller gives, in the form in which tasks read a table and its stores."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,18 @@ import numpy as np
 import pyarrow as pa
 
 from uniter.data.example_data import ExampleData, Needs
-from uniter.data.examples import VECTOR_PREFIX
+from uniter.data.examples import ROWS_PER_BATCH, VECTOR_PREFIX
 from uniter.data.store import FeatureStore, Manifest, Regions
 from uniter.data.store.union import StoreUnion
+from uniter.data.vectors import VectorColumn
 from uniter.errors import UniterError
 from uniter.inference.text import TextEncoder
+from uniter.model.config import UniterConfig
+
+PROBLEMS_SHOWN = 10
 
 Example = Mapping[str, Any]
+Arrays = dict[str, np.ndarray]
 
 
 class MemoryStore(FeatureStore):
@@ -48,20 +53,34 @@ class GivenData(ExampleData):
     def __init__(
         self,
         columns: Mapping[str, pa.Array],
+        config: UniterConfig,
         needs: Needs,
         encoder: TextEncoder | None,
         place: Callable[[int], str],
         keep_masks: bool = False,
     ) -> None:
-        self.path, self.columns, self.needs = Path("the input"), list(columns), needs
-        self._columns, self._place = columns, place
+        self.columns, self.needs = list(columns), needs
+        self._columns, self.place = columns, place
         self.all_rows = np.arange(len(next(iter(columns.values()))))
         self.set_images([], np.zeros((len(self.all_rows), 0), np.int64))
+        for each in (config.fusion or {}).get("vectors", []):
+            name, width = each["name"], len(each["mean"])
+            if (found := VectorColumn(self, name, self.all_rows).width) != width:
+                raise UniterError(
+                    f"This model needs the vector {name!r} {width} wide, not {found}."
+                )
         if encoder:
             self.tokenizer = self._tokenizer = encoder.tokenizer
             self.wordpieces = encoder.wordpieces([columns[n] for n in needs.texts], keep_masks)
             has_words = self.wordpieces.lengths.all(1)
             self.refuse(self.all_rows[~has_words], "have no words", "Give each text some.")
+
+    def __str__(self) -> str:
+        return "the input"
+
+    def shared(self, rows: np.ndarray, facts: object, build: Callable[[], Arrays]) -> Arrays:
+        """Nothing of these examples goes to the cache."""
+        return build()
 
     def set_images(self, stores: Sequence[FeatureStore], images: np.ndarray) -> None:
         """`images` [rows, images of each] are rows of the stores, laid end to end."""
@@ -73,11 +92,23 @@ class GivenData(ExampleData):
     def column(self, name: str, rows: np.ndarray) -> pa.Array:
         return self._columns[name].take(rows) if name in self._columns else pa.nulls(len(rows))
 
-    def refuse(self, rows: np.ndarray, problem: str, remedy: str) -> None:
+    def refuse(self, rows: np.ndarray, problem: str, remedy: str, kind: str = "") -> None:
         if len(rows):
-            places = ", ".join(map(self._place, np.sort(rows)[:5].tolist()))
-            more = f" and {len(rows) - 5:,} more" if len(rows) > 5 else ""
-            raise UniterError(f"Some inputs {problem}: {places}{more}. {remedy}")
+            places = list(map(self.place, np.sort(rows)[:PROBLEMS_SHOWN].tolist()))
+            raise UniterError(f"Some inputs {problem}. {remedy}\n{listed(places, len(rows))}")
+
+    def records(self, names: Sequence[str]) -> Iterator[dict[str, Any]]:
+        """Each row's values in those of these columns that there are."""
+        table = pa.table({name: self._columns[name] for name in names if name in self._columns})
+        for batch in table.to_batches(ROWS_PER_BATCH):
+            yield from batch.to_pylist()
+
+
+def listed(problems: Sequence[str], count: int | None = None) -> str:
+    """The first few, each on a line. `count` is how many there are, if these are not all."""
+    rest = (count or len(problems)) - PROBLEMS_SHOWN
+    lines = [*problems[:PROBLEMS_SHOWN], *[f"and {rest:,} more"] * (rest > 0)]
+    return "\n".join(f"  {line}" for line in lines)
 
 
 def given_columns(examples: Sequence[Example], needs: Needs) -> dict[str, pa.Array]:

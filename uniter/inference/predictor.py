@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -10,17 +11,21 @@ from numpy.typing import ArrayLike
 
 from uniter.errors import UniterError
 from uniter.extract import Runtime
+from uniter.files import atomic
 from uniter.inference.examples import open_examples, task_class, task_name
 from uniter.inference.given import Example
+from uniter.inference.hub import push
 from uniter.inference.inputs import sequence_inputs
 from uniter.inference.processor import Images, Inputs, UniterProcessor
 from uniter.model.checkpoint import Checkpoint
+from uniter.model.config import UniterConfig
 from uniter.model.loading import HUB_OPTIONS, UniterPreTrainedModel
 from uniter.ops.precision import DTYPES, Precision
 from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.registry import TASKS, as_trained
+from uniter.train.card import write_card
 
 TOP = 5
 # On a CPU, a batch's activations then stay in the cache.
@@ -61,7 +66,7 @@ class Predictor:
         hub = {key: options[key] for key in HUB_OPTIONS if key in options}
         checkpoint = as_trained(Checkpoint.read(source, **hub))
         config, runtime = checkpoint.config, Runtime(device, precision)
-        task_class(config)
+        task_class(config)  # refuses a task that this program does not have
         model_class: type[UniterPreTrainedModel] = UniterForPreTraining
         if task := TASKS.get(task_name(config)):
             model_class, checkpoint = task.model_class, checkpoint.without("region_classifier")
@@ -71,6 +76,24 @@ class Predictor:
         options.setdefault("runtime", runtime)
         processor = UniterProcessor.from_pretrained(source, config=config, **options)
         return cls(model.to(runtime.device), processor)
+
+    def save_pretrained(self, folder: str | os.PathLike) -> None:
+        """Writes the model, its processor and its card to a new folder."""
+        if Path(folder).exists() and any(Path(folder).iterdir()):
+            raise UniterError(f"{folder} is not empty. Name a new folder.")
+        with atomic(Path(folder)) as scratch:
+            self.model.save_pretrained(scratch)
+            self.processor.save_pretrained(scratch)
+            write_card(scratch, self._described)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """Uploads what `save_pretrained` writes. `options` are those of `push`."""
+        return push(self.save_pretrained, self._described, repo_id, **options)
+
+    @property
+    def _described(self) -> UniterConfig:
+        fields = self.processor.finder.fields | {"architectures": [type(self.model).__name__]}
+        return UniterConfig.from_dict(self.model.config.to_dict() | fields)
 
     @property
     def task(self) -> str:

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from transformers import AutoProcessor, BatchFeature, PreTrainedTokenizerBase
-from transformers.utils import PushToHubMixin
 
 from uniter.batch import to_device
 from uniter.data.store import Regions
@@ -20,6 +19,7 @@ from uniter.extract import Detector
 from uniter.extract.images import Photo
 from uniter.files import check_format_version, read_json, write_json
 from uniter.inference.examples import open_examples, task_name
+from uniter.inference.hub import push
 from uniter.inference.inputs import region_inputs, sequence_inputs, text_inputs
 from uniter.inference.regions import RegionFinder
 from uniter.inference.text import TextEncoder
@@ -43,7 +43,7 @@ class Inputs(BatchFeature):
         return type(self)(to_device(self.data, device))
 
 
-class UniterProcessor(PushToHubMixin):
+class UniterProcessor:
     """A model's tokenizer and detector. The detector loads when the first photo comes.
 
     Args:
@@ -82,19 +82,27 @@ class UniterProcessor(PushToHubMixin):
             words = open_tokenizer(tokenizer or ORIGINAL_TOKENIZER)
             return cls(config, words, **options)
         own = _saved_fields(source, hub)
-        fields = config.to_dict() if config else {} if own else read_fields(source, **hub)
+        if config:
+            fields = config.to_dict()
+        else:
+            is_alone = own and not find_file(source, "config.json", **hub)
+            fields = {} if is_alone else read_fields(source, **hub)
         config = UniterConfig.from_dict(fields | own)
         if not config.has_encoder:
             return cls(config, None, **options)
         words = open_tokenizer(tokenizer) if tokenizer else open_tokenizer(source, **hub)
         return cls(config, words, **options)
 
-    def save_pretrained(self, folder: str | os.PathLike, **_: Any) -> None:
+    def save_pretrained(self, folder: str | os.PathLike) -> None:
         fields = {name: getattr(self.config, name) for name in SAVED_FIELDS} | self.finder.fields
         header = {"format_version": FORMAT_VERSION, "processor_class": "UniterProcessor"}
         write_json(Path(folder) / FILE, header | fields)
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """Uploads the tokenizer, the detector's settings and the model's card. See `push`."""
+        return push(self.save_pretrained, self.config, repo_id, **options)
 
     @property
     def detector(self) -> Detector:

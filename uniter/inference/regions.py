@@ -62,9 +62,10 @@ class RegionFinder:
     @property
     def fields(self) -> dict[str, Any]:
         """What a config should say of the detector and its boxes, with the user's choices."""
+        is_named, settings = self._detector or self._weights, self.config.box_settings
         return {
-            "detector": self.detector.identity if self._detector else self.config.detector,
-            "box_settings": [vars(self._rule)] if self._rule else self.config.box_settings,
+            "detector": self.detector.identity if is_named else self.config.detector,
+            "box_settings": [vars(self._rule)] * len(settings or [0]) if self._rule else settings,
         }
 
     def check(self, source: str, identity: dict[str, Any], feature_size: int) -> None:
@@ -79,14 +80,28 @@ class RegionFinder:
                 f"Use the model's detector{override}."
             )
 
+    def stores(self, each_in_turn: bool) -> list[int | None]:
+        """How often a photo is read: once for each store of training, as in VCR, or just once."""
+        count = len(self.config.box_settings or ())
+        return list(range(count)) if each_in_turn and count > 1 else [None]
+
+    def takes_boxes(self, store: int | None) -> bool:
+        """Whether a caller's boxes are meant for this one of `stores`."""
+        return store is None or not self._trained_rules[store]
+
     def rule(self, store: int | None = None) -> BoxRule | None:
-        """How boxes were found in this store of training, or in any. None if they were supplied."""
-        if self._rule or not (settings := self.config.box_settings):
-            return self._rule or self._default_rule
-        found = (
-            BoxRule.from_settings(settings[i]) for i in range(len(settings)) if store in (i, None)
-        )
-        return next(filter(None, found), None)
+        """How boxes are found for this one of `stores`. None if they must be supplied."""
+        rules = self._trained_rules if store is None else [self._trained_rules[store]]
+        return self._rule or (next(filter(None, rules), None) if rules else self._default_rule)
+
+    def check_can_find(self, store: int | None, has_boxes: bool) -> None:
+        """Loads the detector, whose absence is the first thing to say."""
+        if self.detector and not (has_boxes or self.rule(store)):
+            raise UniterError(
+                "This model was trained on boxes that were supplied, not detected. Give each "
+                "image's boxes in pixels (--box X1 Y1 X2 Y2, --boxes FILE, or boxes=...), "
+                "or let the detector find some with --num-boxes 10-100 (rule=BoxRule())."
+            )
 
     def find(
         self,
@@ -118,14 +133,8 @@ class RegionFinder:
         self, photos: Iterable[Any], boxes: Sequence[Any] | None = None, store: int | None = None
     ) -> Iterator[tuple[int, Regions]]:
         """Each photo's number and regions, in no fixed order, with few photos in memory."""
-        detector = self.detector
-        rule = None if boxes else self.rule(store)
-        if not (boxes or rule):
-            raise UniterError(
-                "This model was trained on boxes that were supplied, not detected. Give each "
-                "image's boxes in pixels (--box X1 Y1 X2 Y2, --boxes FILE, or boxes=...), "
-                "or let the detector find some with --num-boxes 10-100 (rule=BoxRule())."
-            )
+        self.check_can_find(store, bool(boxes))
+        detector, rule = self.detector, None if boxes else self.rule(store)
 
         def load(photo: Photo) -> Resized:
             return detector.resize(decode_image(photo))
@@ -138,6 +147,10 @@ class RegionFinder:
             ]
             found = detector(list(batch.values()), where)
             yield from zip(batch, map(self._as_stored, found), strict=True)
+
+    @cached_property
+    def _trained_rules(self) -> list[BoxRule | None]:
+        return list(map(BoxRule.from_settings, self.config.box_settings or ()))
 
     @cached_property
     def _default_rule(self) -> BoxRule:

@@ -8,7 +8,6 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from uniter.batch import starts_of
 from uniter.data.tokens import Wordpieces
 
 TEXTS_AT_A_TIME = 8192
@@ -42,6 +41,5 @@ class TextEncoder:
             texts = np.column_stack([np.array(each, object) for each in cells]).ravel().tolist()
             chunks.append(pa.array(self.ids(texts, keep_masks), pa.list_(pa.int32())))
         pieces = pa.concat_arrays(chunks)
-        lengths = pieces.value_lengths().to_numpy()
-        starts = starts_of(lengths).reshape(rows, -1)
-        return Wordpieces(pieces.values.to_numpy(), starts, lengths.reshape(rows, -1))
+        lengths = pieces.value_lengths().to_numpy().reshape(rows, -1)
+        return Wordpieces(ids=pieces.values.to_numpy(), lengths=lengths, version="")

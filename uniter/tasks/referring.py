@@ -184,7 +184,7 @@ class Referring(DownstreamTask):
         corpus.data.refuse(
             corpus.rows[examples[~sizes.all(1)]],
             f"have an image whose size neither they nor {corpus.store} give",
-            "Import them with width and height columns.",
+            "Give them width and height columns, or features that have both.",
         )
         return [
             np.hstack([boxes[:, :2] * size, (boxes[:, 2:] - boxes[:, :2]) * size])

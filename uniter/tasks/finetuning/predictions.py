@@ -39,6 +39,13 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> Path:
     return path
 
 
+def write_spreadsheet(path: Path, rows: Iterable[Iterable[Any]]) -> Path:
+    """CSV for people. Excel needs the BOM, and the quotes where it splits cells at semicolons."""
+    with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8-sig") as file:
+        csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_as_text, row) for row in rows)
+    return path
+
+
 def number_or_text(identifier: str) -> int | str:
     """Official formats want numeric ids as numbers. "007" is not one."""
     is_number = identifier.isdecimal() and str(int(identifier)) == identifier

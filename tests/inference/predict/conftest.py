@@ -1,0 +1,64 @@
+"""Briefly trained models: on generated features for every task, and on photos for VQA."""
+
+import csv
+from functools import cache
+from types import SimpleNamespace
+
+import pytest
+
+from tests.extract.conftest import encode, fp32, grid, picture, resnet_weights  # noqa: F401
+from tests.runs import finetune
+from uniter import Predictor
+from uniter.extract import BoxRule, extract
+from uniter.importers import import_examples
+
+ANSWERS = ["red", "=1+1", "<script>x</script>", "```"]
+TEXTS = ["what colour", "what [SEP] cat", "=dog left", "because " * 70]
+
+
+@pytest.fixture(scope="session")
+def trained(problems, tmp_path_factory):
+    @cache
+    def trained(task, *overrides):
+        run = tmp_path_factory.mktemp("run")
+        settings = ["steps=12", "examples_per_step=8", "data.validation_split=null", *overrides]
+        assert finetune(problems.config(task), run, *settings) == 0
+        return run / "model"
+
+    return trained
+
+
+@pytest.fixture(scope="session")
+def album(trained, grid, picture, tmp_path_factory):  # noqa: F811
+    """Six photos in two shapes, their store with seven boxes each, and a VQA model."""
+    folder = tmp_path_factory.mktemp("album")
+    (folder / "photos").mkdir()
+    for number in range(6):
+        picture(number, (80, 40) if number % 3 else (50, 50)).save(folder / f"photos/{number}.png")
+    rows = [(f"{n % 6}.png", TEXTS[n % 4].strip(), ANSWERS[n // 3]) for n in range(12)]
+    with (folder / "table.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(
+            [("image", "question", "answer", "split"), *((*r, "train") for r in rows)]
+        )
+    extract(folder / "photos", folder / "features", grid, BoxRule(7, 7))
+    import_examples("vqa", folder / "table.csv", folder / "examples")
+    data = (f"data.{name}={folder / name}" for name in ("examples", "features"))
+    model = trained("vqa", *data, "task.min_answer_count=1")
+    paths = {name: folder / name for name in ("photos", "features", "examples")}
+    return SimpleNamespace(model=model, rows=rows, table=folder / "table.csv", **paths)
+
+
+@pytest.fixture(scope="session")
+def predictor(album, grid):  # noqa: F811
+    return Predictor.from_pretrained(album.model, detector=grid)
+
+
+@pytest.fixture(scope="session")
+def same():
+    """Asserts that predictions are equal, but for rounding."""
+
+    def same(found, expected):
+        assert expected
+        assert found == [[pytest.approx(answer, abs=1e-5) for answer in own] for own in expected]
+
+    return same

@@ -1,0 +1,113 @@
+"""Predictions for every row of a table, written as JSON Lines or as CSV for people."""
+
+import json
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tqdm import tqdm
+
+from uniter.errors import UniterError
+from uniter.extract import SuppliedBoxes
+from uniter.importers.vectors import Headings
+from uniter.inference.examples import open_task
+from uniter.inference.predictor import TOP, Predictor
+from uniter.inference.table_images import use_photos, use_stores
+from uniter.inference.table_rows import read_given
+from uniter.tasks.finetuning.predictions import write_json_lines, write_spreadsheet
+
+SHOWN = ("line", "id", "images", "text")
+
+
+def predict_table(
+    predictor: Predictor,
+    table: Path | str,
+    out: Path | str | None = None,
+    *,
+    images: Sequence[Path | str] = (),
+    features: Sequence[Path | str] = (),
+    boxes: SuppliedBoxes | None = None,
+    columns: Mapping[str, str] | None = None,
+    vectors: Headings | None = None,
+    top: int | None = None,
+) -> int:
+    """Every row and photo is checked before the first is predicted. Returns the number of rows.
+
+    Args:
+        out: a .jsonl or .csv file. Without one, JSON Lines are printed.
+        images: folders, zips or tar shards. Without them or `features`, the table's image names
+            are paths from its folder.
+        features: stores, instead of photos.
+        columns, vectors: the table's headings, as for `import_examples`.
+        top: by default, 5 answers for each row in JSON Lines, and 1 in CSV.
+    """
+    table, path = Path(table), Path(out) if out else None
+    is_csv = _check_output(path, [table, *([boxes.path] if boxes else [])]) == ".csv"
+    if top is not None and top < 1:
+        raise UniterError(f"Cannot give the top {top}. Ask for 1 or more.")
+    if features and (images or boxes):
+        raise UniterError("A store has its images and boxes. Give --features alone.")
+    config, processor = predictor.model.config, predictor.processor
+    data = read_given(table, config, processor.encoder, columns or {}, vectors or {})
+    if not data.needs.images and (images or features or boxes):
+        raise UniterError("This model reads ready vectors alone. Give it no images or features.")
+
+    if path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the output, because the system's temporary folder is often in memory.
+    with TemporaryDirectory(prefix=".predict-", dir=path and path.parent) as name:
+        scratch = Path(name)
+        if features:
+            use_stores(data, processor.finder, features)
+        elif data.needs.images:
+            sources = list(map(Path, images))
+            use_photos(data, processor.finder, sources, table.parent, boxes, scratch / "features")
+        found = predictor.predictions(open_task(config, data), top or (1 if is_csv else TOP))
+        shown = tqdm(found, "Predicting", len(data.all_rows), unit=" rows", delay=1)
+        rows = (
+            _as_shown(row) | {"predictions": own}
+            for row, own in zip(data.records(SHOWN), shown, strict=True)
+        )
+        if path is None:
+            sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
+        elif is_csv:
+            write_spreadsheet(path, _cells(rows, scratch / "rows.jsonl"))
+        else:
+            write_json_lines(path, rows)
+    return len(data.all_rows)
+
+
+def _check_output(out: Path | None, inputs: list[Path]) -> str | None:
+    if out is None:
+        return None
+    if out.suffix.lower() not in (".jsonl", ".csv") or out.is_dir():
+        raise UniterError(f"Cannot write {out}. Name a file that ends in .jsonl or .csv.")
+    if out.exists() and any(map(out.samefile, inputs)):
+        raise UniterError(f"Writing {out} would replace the input. Name another file.")
+    return out.suffix.lower()
+
+
+def _as_shown(row: dict[str, Any]) -> dict[str, Any]:
+    images, text = row.pop("images", []), {"text": row.pop("text")} if "text" in row else {}
+    return (
+        row
+        | dict(zip(["left", "right"] if len(images) > 1 else ["image"], images, strict=False))
+        | text
+    )
+
+
+def _cells(rows: Iterable[dict[str, Any]], spool: Path) -> Iterator[list[Any]]:
+    """A line for each answer. The header needs the keys of all, so they wait in a file."""
+    header: dict[str, Any] = {}
+    with spool.open("w+") as file:
+        for row in rows:
+            for answer in row.pop("predictions") or [{}]:
+                header |= (line := row | answer)
+                file.write(json.dumps(line) + "\n")
+        yield list(header)
+        file.seek(0)
+        for line in map(json.loads, file):
+            cells = (line.get(key, "") for key in header)
+            yield [json.dumps(cell) if isinstance(cell, list) else cell for cell in cells]

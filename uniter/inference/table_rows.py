@@ -1,0 +1,119 @@
+"""Reading from a user's table what a model's task needs."""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from uniter.data.example_data import Needs
+from uniter.data.examples import ROWS_PER_BATCH
+from uniter.data.tables import Column
+from uniter.errors import UniterError
+from uniter.importers import nlvr2
+from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, table_format
+from uniter.importers.record import Record
+from uniter.importers.vectors import Headings, with_vectors
+from uniter.inference.examples import needs_of, task_class
+from uniter.inference.given import GivenData, listed
+from uniter.inference.text import TextEncoder
+from uniter.model.config import UniterConfig
+
+MAX_ROWS = 10_000_000
+
+TEXT_HEADINGS = (
+    *("question", "caption", "sentence", "sentence2", "hypothesis", "statement", "expression"),
+    *("phrase", "sent", "comment", "description", "title", "plot"),
+)
+ALIASES = {column.name: column.aliases for column in nlvr2.COLUMNS} | {
+    "id": ("question_id", "qid", "caption_id", "annot_id", "identifier"),
+    "image": (*IMAGE_HEADINGS, "img_fn", "Flickr30K_ID"),
+    "text": TEXT_HEADINGS,
+}
+SIDES = ("width", "height")
+STRINGS = pa.list_(pa.string())
+
+
+def read_given(
+    path: Path,
+    config: UniterConfig,
+    encoder: TextEncoder | None,
+    columns: Mapping[str, str],
+    vectors: Headings,
+) -> GivenData:
+    """Its column `line` is each row's place in the file, and `images` holds their names."""
+    kind = task_class(config)
+    reader = _RowReader(needs_of(config, set(kind.optional_texts)), kind.optional_texts)
+    wanted = [*reader.columns, *map(optional, () if kind.has_fixed_outputs else SIDES)]
+    format = table_format(wanted, reader.read)
+    if unknown := sorted(vectors.keys() - config.vector_names):
+        raise UniterError(f"This model has no vector {unknown[0]!r}: only {config.vector_names}.")
+    if config.vector_names:
+        headings = {name: vectors.get(name, [name]) for name in config.vector_names}
+        format = with_vectors(format, headings, path)
+
+    rows: Iterator[Any] = format.read(path, {**columns, "split": ""})
+    if (first := next(rows, None)) is None:
+        raise UniterError(f"{path} has no rows below its header. Add some.")
+    types = reader.types | format.targets
+    schema = pa.schema({name: types[name] for name in types if name in first})
+    rows, batches = chain([first], rows), []
+    while chunk := list(islice(rows, ROWS_PER_BATCH)):
+        batches.append(pa.RecordBatch.from_pylist(chunk, schema))
+        if sum(map(len, batches)) > MAX_ROWS:
+            raise UniterError(f"{path} has over {MAX_ROWS:,} rows. Split it.")
+    if reader.problems:
+        raise UniterError(f"Some rows cannot be read.\n{listed(reader.problems)}")
+
+    table = pa.Table.from_batches(batches)
+    given = {name: table[name].combine_chunks() for name in schema.names}
+
+    def place(row: int) -> str:
+        images = f" ({', '.join(given['images'][row].as_py())})" if "images" in given else ""
+        return f"{path}, line {given['line'][row]}{images}"
+
+    return GivenData(given, config, needs_of(config, set(given)), encoder, place, kind.keeps_masks)
+
+
+class _RowReader:
+    """Notes what is wrong with a row and goes on, so that one message can name many."""
+
+    def __init__(self, needs: Needs, optional_texts: tuple[str, ...]) -> None:
+        is_pair = needs.images == 2 and not needs.store_per_image
+        self._images = ["left", "right"] if is_pair else ["image"] * bool(needs.images)
+        self._texts, self._optional = needs.texts, optional_texts
+        self._present: list[str] | None = None
+        self.problems: list[str] = []
+        self.columns = [
+            Column(name, ALIASES.get(name, ()), required=name not in ("id", *optional_texts))
+            for name in ("id", *self._images, *needs.texts)
+        ]
+        self.types = {"line": pa.int64(), "id": pa.string(), "images": STRINGS}
+        self.types |= {
+            n: pa.string() if count == 1 else STRINGS for n, count in needs.texts.items()
+        }
+        self.types |= dict.fromkeys(SIDES, pa.int64())
+
+    def read(self, row: Record) -> dict[str, Any]:
+        try:
+            return {"line": int(row.place.rpartition(" ")[2])} | self._cells(row)
+        except UniterError as error:
+            self.problems.append(str(error))
+            return {}
+
+    def _cells(self, row: Record) -> dict[str, Any]:
+        present = [name for name in self._texts if name not in self._optional or row.has(name)]
+        self._present = self._present or present
+        if uneven := set(present) ^ set(self._present):
+            raise row.error(f"only some rows have {min(uneven)}. Give it in all, or in none.")
+        cells: dict[str, Any] = (
+            {"images": list(map(row.text, self._images))} if self._images else {}
+        )
+        for name in present:
+            count = self._texts[name]
+            cells[name] = row.text(name) if count == 1 else row.texts(name)
+            if count > 1 and len(cells[name]) != count:
+                raise row.error(f"give {count} {name}, as a JSON list or with | between them.")
+        sides = (side for side in SIDES if side in row.values)
+        return cells | {side: row.integer(side, 1) if row.has(side) else None for side in sides}

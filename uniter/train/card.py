@@ -1,0 +1,80 @@
+"""A saved model's README.md, which the Hugging Face Hub shows as its card."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from uniter.extract.box_rule import BoxRule
+from uniter.model.config import UniterConfig
+from uniter.tasks.registry import PRETRAINING
+
+CARD = "README.md"
+GENERATED = "<!-- Written by uniter. Delete this line, and push_to_hub leaves this card alone. -->"
+MAX_LABELS_SHOWN = 100
+
+CAPTION = '"photo.jpg", "A dog runs on the grass."'
+QUESTION = '"photo.jpg", "What is on the table?"'
+# What each task is called, and the arguments of an example call.
+TASKS = {
+    PRETRAINING: ("image-text matching and masked words", '"photo.jpg", "A [MASK] on the grass."'),
+    "vqa": ("visual question answering", QUESTION),
+    "retrieval": ("image-text retrieval", CAPTION),
+    "nlvr2": ("reasoning about two images", '("left.jpg", "right.jpg"), "There are two dogs."'),
+    "snli-ve": ("visual entailment", CAPTION),
+    "vcr": ("visual commonsense reasoning", QUESTION + ', answer_choices=["a", "b", "c", "d"]'),
+    "referring": ("referring expressions", '"photo.jpg", "the dog on the left"'),
+    "classification": ("classification", CAPTION),
+    "multilabel": ("multi-label classification", CAPTION),
+    "regression": ("regression", CAPTION),
+}
+
+
+def write_card(folder: Path, config: UniterConfig, source: str = "MODEL") -> None:
+    """`source` is what the example loads."""
+    name = (config.task or {}).get("name", PRETRAINING)
+    title, arguments = TASKS.get(name, ("a task of its own", CAPTION))
+    tag = "pipeline_tag: visual-question-answering\n" if name == "vqa" else ""
+    call = f"predictor = Predictor.from_pretrained({json.dumps(source)})\n"
+    call += f"print(predictor({_arguments(config, arguments)}))"
+    parts = [
+        f"---\nlibrary_name: uniter\n{tag}tags:\n- uniter\n---",
+        GENERATED,
+        f"# UNITER for {title}",
+        "## Use",
+        "With the Python package `uniter-vl`. `uniter predict` does the same from a shell.",
+        f"```python\nfrom uniter import Predictor\n\n{call}\n```",
+        "## Model",
+        _as_text(_facts(config, name)),
+    ]
+    if config.has_encoder:
+        parts.append("It needs region features from this detector. Others give wrong answers.")
+    if name != PRETRAINING and (labels := config.labels)[0] != "LABEL_0":
+        shown = f"The first {MAX_LABELS_SHOWN} of " if len(labels) > MAX_LABELS_SHOWN else ""
+        parts += ["## Labels", f"{shown}{len(labels):,}:", _as_text(labels[:MAX_LABELS_SHOWN])]
+    (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+
+
+def _arguments(config: UniterConfig, arguments: str) -> str:
+    given = [arguments] if config.has_encoder else []
+    if None in map(BoxRule.from_settings, config.box_settings or ()) and config.has_encoder:
+        given.append("boxes=[[10, 20, 200, 300], [150, 40, 320, 240]]")
+    if config.vector_names:
+        named = ", ".join(f"{json.dumps(name)}: [...]" for name in config.vector_names)
+        given.append(f"vectors={{{named}}}")
+    return ", ".join(given)
+
+
+def _facts(config: UniterConfig, task: str) -> dict[str, Any]:
+    facts: dict[str, Any] = {"task": task}
+    if config.fusion:
+        widths = {each["name"]: len(each["mean"]) for each in config.fusion.get("vectors", [])}
+        facts |= {"fusion": config.fusion["name"], "vector_widths": widths}
+    if config.has_encoder:
+        fields = ("num_hidden_layers", "hidden_size", "detector", "box_settings")
+        facts |= {name: getattr(config, name) for name in fields}
+    return facts
+
+
+def _as_text(value: Any) -> str:
+    """JSON keeps a string on one line and in quotes, so no name can end the block."""
+    return f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```"
