@@ -1,0 +1,88 @@
+"""The options that name a saved model and one example for it."""
+
+import argparse
+import json
+import warnings
+from pathlib import Path
+from typing import Any
+
+from uniter.cli.extract import box_count
+from uniter.errors import UniterError
+
+
+def add_example_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("one input").add_argument
+    add("--image", metavar="FILE", action="append", help="for NLVR2, twice: left, then right")
+    add("--text", help="a question, caption or phrase; a pretrained model fills any [MASK]")
+    add(
+        "--box",
+        type=float,
+        nargs=4,
+        action="append",
+        metavar=("X1", "Y1", "X2", "Y2"),
+        help="a region in pixels, instead of the detector's; repeat it for each",
+    )
+    add("--choice", metavar="TEXT", action="append", help="for VCR, four times")
+    add("--rationale", metavar="TEXT", action="append", help="for VCR, four times or not at all")
+    add("--vector", metavar="NAME=NUMBERS", action="append", help="a fusion's ready vector")
+    add("--features", metavar="DIR", type=Path, action="append", help="a store that has --image")
+
+
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a folder, a hub id, or a .pt file of the original code")
+
+    add = parser.add_argument_group("what the model does not say").add_argument
+    add("--tokenizer", help="default: the model's own, or for a .pt file bert-base-cased")
+    add("--detector", metavar="NAME", help="default: the model's own")
+    add("--weights", metavar="FILE", help="the detector's, if they are not on the hub")
+    add("--num-boxes", type=box_count, metavar="N[-M]", help="default: as in training")
+    add("--allow-other-detector", action="store_true", help="accept another detector's features")
+
+    add = parser.add_argument_group("running").add_argument
+    add("--device", help="default: the GPU, if there is one")
+    add(
+        "--precision",
+        choices=["bf16", "fp16", "fp32"],
+        help="default: fp32, and for the detector the device's fastest",
+    )
+
+
+def open_predictor(arguments: argparse.Namespace) -> Any:
+    from PIL import Image
+
+    from uniter.extract import BoxRule
+    from uniter.inference.predictor import Predictor
+
+    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # such a photo is refused
+    names = ("device", "precision", "tokenizer", "detector", "weights", "allow_other_detector")
+    return Predictor.from_pretrained(
+        arguments.model,
+        rule=arguments.num_boxes and BoxRule(*arguments.num_boxes),
+        **{name: getattr(arguments, name) for name in names},
+    )
+
+
+def read_example(predictor: Any, arguments: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of `Predictor.__call__`."""
+    from uniter.inference.table_images import stored_regions
+
+    images = arguments.image
+    if arguments.features:
+        images = stored_regions(predictor.processor.finder, arguments.features, images or [])
+    vectors = (option.partition("=") for option in arguments.vector or ())
+    return {
+        "image": images,
+        "text": arguments.text,
+        "boxes": arguments.box,
+        "answer_choices": arguments.choice,
+        "rationale_choices": arguments.rationale,
+        "vectors": {name: _numbers(name, text) for name, _, text in vectors} or None,
+    }
+
+
+def _numbers(name: str, text: str) -> Any:
+    try:
+        return json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
+    except ValueError as error:
+        raise UniterError(f"Write --vector {name}=0.5,1,2, or a JSON list of lists.") from error

@@ -1,0 +1,138 @@
+"""An explanation as a PNG: the text, the photo beside the answers, then a small photo per word."""
+
+import logging
+import textwrap
+import warnings
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from matplotlib.patheffects import withStroke
+from PIL import Image
+
+from uniter.inference.explain.scene import Box
+from uniter.inference.explain.view import Bar, View
+from uniter.inference.sheet import FAINT, INK, MARGIN, SOFT, STYLE, WIDTH, Sheet, one_line
+
+logger = logging.getLogger(__name__)
+
+WORD, REFERRED, BAR = "#ffc233", "#19d3a2", "#2f6fde"
+MOST_WORDS, MOST_BARS, MOST_CHARTS, MOST_CHARACTERS = 60, 10, 5, 600
+# In inches.
+PHOTO_WIDTH, PHOTO_HEIGHT, GAP, LABEL_HEIGHT = 7.0, 3.9, 0.14, 0.3
+LEGEND = (
+    "Light: where the optimal transport plan sends the word.  Outlines: its strongest regions.  "
+    "Number: its cosine with its regions."
+)
+
+
+@rc_context(STYLE)
+def draw_picture(view: View, path: Path) -> None:
+    sheet, text = Sheet(), one_line(view.explanation.text, MOST_CHARACTERS)
+    size = 17 if len(text) < 140 else 12
+    y = MARGIN
+    for line in textwrap.wrap(text, int(WIDTH * 108 / size)):
+        sheet.text(MARGIN, y, line, size, weight="bold")
+        y += size / 52
+    sheet.text(MARGIN, y + 0.02, view.facts, 10, SOFT)
+    y += 0.4
+
+    aspect = view.scene.image.width / view.scene.image.height
+    width = min(PHOTO_WIDTH, PHOTO_HEIGHT * aspect)
+    _overview(_photo(sheet, MARGIN, y, width, view.scene.image), view)
+    below, left = y, MARGIN + width + 0.4
+    for heading, bars in list(view.charts.items())[:MOST_CHARTS]:
+        below = _chart(sheet, left, below, heading, bars)
+    if len(view.charts) > MOST_CHARTS:
+        sheet.text(left, below, f"and {len(view.charts) - MOST_CHARTS} more", 9, SOFT)
+    y = _gallery(sheet, max(below, y + width / aspect) + 0.3, view, aspect)
+    sheet.text(MARGIN, y, LEGEND, 9, SOFT)
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
+        sheet.save(path, y + 0.15)
+    if any("Glyph" in str(each.message) for each in caught):
+        logger.warning("The picture's font lacks some of these characters. The .html page has all.")
+
+
+def _overview(axes: Axes, view: View) -> None:
+    boxes = view.scene.boxes
+    for box in boxes:
+        _outline(axes, box, "white", 0.7, alpha=0.75 if len(boxes) <= 36 else 0.4)
+    for place, box in reversed(list(enumerate(view.candidates, 1))):
+        _outline(axes, box, REFERRED, *((3, "-") if place == 1 else (1.1, "--")))
+        label = axes.annotate(str(place), box[:2], (4, -4), textcoords="offset points", va="top")
+        label.set(color="white", weight="bold", path_effects=[withStroke(linewidth=2, foreground=INK)])
+
+
+def _chart(sheet: Sheet, x: float, y: float, heading: str, bars: list[Bar]) -> float:
+    """Returns where it ends."""
+    width = min(MARGIN + WIDTH - x, 5.5)
+    rest = f" (first {MOST_BARS} of {len(bars):,})" * (len(bars) > MOST_BARS)
+    sheet.heading(x, y, heading + rest)
+    y += 0.27
+    for label, score in bars[:MOST_BARS]:
+        lines = textwrap.wrap(one_line(label, 200), int((width - 0.6) * 11.5)) or [""]
+        for line in lines:
+            sheet.text(x, y, line, 11, weight="bold" if score is None else "normal")
+            y += 0.2
+        if score is not None:
+            sheet.text(x + width, y - 0.2, f"{score:.3f}", 11, ha="right")
+            sheet.block(x, y, width, 0.06, FAINT)
+            sheet.block(x, y, width * score, 0.06, BAR)
+        y += 0.16
+    return y + 0.16
+
+
+def _gallery(sheet: Sheet, y: float, view: View, aspect: float) -> float:
+    """Returns where it ends."""
+    spots = [view.spots[number] for number in view.gallery[:MOST_WORDS]]
+    rest = f" (first {MOST_WORDS} of {len(view.gallery)})" * (len(view.gallery) > MOST_WORDS)
+    sheet.heading(MARGIN, y, "Where each word goes" + rest)
+    y += 0.28
+    # As many columns as give each photo a fair area, less any that save no row.
+    side = 2.0 if len(spots) <= 20 else 1.5
+    most = min(max(round(WIDTH / (side * aspect**0.5)), 1), 9)
+    rows = -(-len(spots) // most)
+    columns = max(-(-len(spots) // rows), most - 1)
+    pitch = (WIDTH + GAP) / columns
+    width = min(pitch - GAP, PHOTO_HEIGHT * aspect)
+    height = width / aspect
+    small = view.scene.image.convert("RGBA")
+    small.thumbnail((sheet.pixels(width), sheet.pixels(height)))
+    for place, spot in enumerate(spots):
+        left = MARGIN + place % columns * pitch
+        top = y + place // columns * (height + LABEL_HEIGHT + GAP)
+        lit = Image.alpha_composite(small, spot.shade.resize(small.size, Image.Resampling.BILINEAR))
+        axes = _photo(sheet, left, top, width, lit, view.scene.image.size)
+        for rank, (box, _) in enumerate(spot.outlines):
+            _outline(axes, box, WORD, 0.7 if rank else 1.6)
+        label = one_line(spot.word.text, max(int((pitch - GAP - 0.35) * 10), 4))
+        sheet.text(left, top + height + 0.06, label, 11, weight="bold")
+        right = left + pitch - GAP
+        sheet.text(right, top + height + 0.08, f"{spot.similarity:.2f}", 9, SOFT, ha="right")
+    return y + rows * (height + LABEL_HEIGHT + GAP)
+
+
+def _photo(
+    sheet: Sheet,
+    x: float,
+    y: float,
+    width: float,
+    image: Image.Image,
+    size: tuple[int, int] | None = None,
+) -> Axes:
+    """`size` is that of the scene, in whose pixels the axes count."""
+    across, down = size or image.size
+    axes = sheet.axes(x, y, width, width * down / across)
+    axes.imshow(image, extent=(0, across, down, 0), aspect="auto")
+    axes.set_axis_off()
+    return axes
+
+
+def _outline(
+    axes: Axes, box: Box, colour: str, line: float, dashes: str = "-", **style: Any
+) -> None:
+    axes.add_artist(Rectangle(box[:2], *box[2:], fill=False, ec=colour, lw=line, ls=dashes, **style))
