@@ -24,6 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         benchmark.add_argument(
             "--repeats", type=positive, default=repeats, help="timed passes (default: %(default)s)"
         )
+    scale = benchmarks.add_parser("scale", help="start-up and memory at the paper's corpus size")
+    scale.set_defaults(measure=_measure_scale, show=_show_scale)
+    scale.add_argument("--fraction", type=float, default=1.0, help="of that size (default: 1)")
+    for benchmark in benchmarks.choices.values():
         benchmark.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -70,3 +74,16 @@ def _show_fusion(result: dict[str, Any]) -> None:
         widths = f"{', '.join(map(str, case['input_dims']))} -> {case['output_dim']}"
         times = "{uniter:9.2f} ms{direct:9.2f} ms".format(**case["milliseconds"])
         print(f"  {case['fusion']:12}{widths:26}{case['batch']:5}{times}{case['speedup']:8.2f}x")
+
+
+def _measure_scale(arguments: argparse.Namespace) -> dict[str, Any]:
+    from uniter.bench.scale import bench_scale
+
+    return bench_scale(arguments.fraction)
+
+
+def _show_scale(result: dict[str, Any]) -> None:
+    from uniter.cli.tables import markdown_table
+
+    print("{pairs:,} generated pairs, {images:,} images, {cache_gb:.2f} GB cached".format(**result))
+    print(markdown_table("start", result["starts"], "{:.2f}".format))

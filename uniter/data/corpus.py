@@ -131,7 +131,7 @@ def _arrange(data: ExampleData, rows: np.ndarray, max_wordpieces: int) -> dict[s
     order = np.argsort(images[:, 0], kind="stable")
     rows, images = rows[order], images[order]
     whole = data.wordpieces.lengths[rows]
-    data.refuse(rows[~whole.all(1)], "have no words", "Correct or remove them.")
+    data.refuse(rows[~whole.all(1)], "have no words", "Correct or remove them.", "empty-texts")
     counts = whole.clip(max=min(max_wordpieces, whole.max(initial=0))).astype(np.int64)
     return {
         "rows": rows[:, None],

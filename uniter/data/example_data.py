@@ -91,6 +91,7 @@ class ExampleData(ExampleTable):
                 f"have no features in {folder}",
                 "Extract the missing images into that store, or leave their examples out with "
                 f"`uniter import ... --only-in {folder}`.",
+                "missing-images",
             )
         return images
 

@@ -20,13 +20,16 @@ LARGE = 4_000_000  # bytes of a table, from which ranks share one check of its p
 class BadExamples(UniterError):
     """Some rows of a table cannot be used."""
 
-    def __init__(self, table: "ExampleTable", rows: np.ndarray, problem: str, remedy: str) -> None:
+    def __init__(
+        self, table: "ExampleTable", rows: np.ndarray, problem: str, remedy: str, kind: str
+    ) -> None:
         [first], [images] = (table.column(n, rows[:1]).to_pylist() for n in ("id", "images"))
         super().__init__(
             f"{len(rows):,} of the examples in {table} {problem}. The first has the id "
             f"{first!r} and the image {', '.join(images)}. {remedy}"
         )
         self.table, self.rows, self.problem, self.remedy = table, rows, problem, remedy
+        self.kind = kind
 
 
 class ExampleTable:
@@ -70,10 +73,21 @@ class ExampleTable:
         values = self._file.read_row_groups(np.flatnonzero(is_read).tolist(), [name])[0]
         return values.take(rows - skipped[groups]).combine_chunks()
 
-    def refuse(self, rows: np.ndarray, problem: str, remedy: str) -> None:
-        """Raise an error about these rows, if there are any."""
+    def names(self, rows: np.ndarray) -> list[str]:
+        """For messages."""
+        pairs = zip(
+            *(self.column(name, rows).to_pylist() for name in ("id", "images")), strict=True
+        )
+        return [
+            f"{name!r} ({', '.join(images)})" if images else repr(name) for name, images in pairs
+        ]
+
+    def refuse(
+        self, rows: np.ndarray, problem: str, remedy: str, kind: str = "bad-examples"
+    ) -> None:
+        """Raise an error about these rows, if there are any. `kind` is for `uniter check`."""
         if len(rows):
-            raise BadExamples(self, rows, problem, remedy)
+            raise BadExamples(self, rows, problem, remedy, kind)
 
     def _read_splits(self) -> pa.Table:
         with open_examples(self.path) as file:

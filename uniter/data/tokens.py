@@ -9,9 +9,10 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from filelock import FileLock
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
@@ -19,6 +20,8 @@ from uniter.batch import starts_of
 from uniter.data.cache import cache_folder
 from uniter.errors import UniterError
 from uniter.files import atomic, sha256
+
+BATCH = 131_072  # texts
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ class Wordpieces:
 
 
 def _tokenise(table: Path, backend: Tokenizer, texts: Mapping[str, int], cache: Path) -> None:
+    encode = encode_by_word if _keeps_words_apart(backend) else encode_whole
     with atomic(cache) as scratch, pq.ParquetFile(table) as file:
         scratch.mkdir()
         with (
@@ -95,17 +99,43 @@ def _tokenise(table: Path, backend: Tokenizer, texts: Mapping[str, int], cache: 
             (scratch / "lengths").open("wb") as lengths,
             tqdm(desc="Tokenising", total=file.metadata.num_rows, delay=2) as progress,
         ):
-            for batch in file.iter_batches(8192, columns=list(texts)):
+            for batch in file.iter_batches(BATCH // sum(texts.values()), columns=list(texts)):
                 columns = [
                     np.array(batch[name].to_pylist(), object).reshape(len(batch), count)
                     for name, count in texts.items()
                 ]
-                strings = np.hstack(columns).ravel().tolist()
-                encodings = backend.encode_batch_fast(strings, add_special_tokens=False)
-                pieces = pa.array([each.ids for each in encodings], pa.list_(pa.int32()))
+                strings = pa.array(np.hstack(columns).ravel(), pa.large_string())
+                pieces = encode(backend, strings)
                 ids.write(pieces.values.to_numpy())
                 lengths.write(pieces.value_lengths().to_numpy())
                 progress.update(len(batch))
+
+
+def encode_whole(backend: Tokenizer, texts: pa.Array) -> pa.ListArray:
+    parts = []
+    for start in range(0, len(texts), 8192):  # an Encoding is many times the size of its ids
+        strings = texts[start : start + 8192].to_pylist()
+        encodings = backend.encode_batch_fast(strings, add_special_tokens=False)
+        parts.append(pa.array([each.ids for each in encodings], pa.list_(pa.int32())))
+    return pa.concat_arrays(parts)
+
+
+def encode_by_word(backend: Tokenizer, texts: pa.Array) -> pa.ListArray:
+    """`encode_whole`, several times faster, because each distinct word is encoded once."""
+    split = pc.split_pattern(texts, " ")
+    words = split.values.dictionary_encode()
+    pieces = encode_whole(backend, words.dictionary).take(words.indices)
+    return pa.ListArray.from_arrays(pieces.offsets.take(split.offsets), pieces.values)
+
+
+def _keeps_words_apart(backend: Tokenizer) -> bool:
+    """Whether nothing in it looks across a space."""
+    added = backend.get_added_tokens_decoder().values()
+    return (
+        isinstance(backend.normalizer, normalizers.BertNormalizer)
+        and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+        and not any(" " in backend.normalizer.normalize_str(token.content) for token in added)
+    )
 
 
 def _mapped(path: Path) -> np.ndarray:

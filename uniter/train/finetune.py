@@ -18,6 +18,8 @@ from uniter.tasks.finetuning.run import Finetuning
 from uniter.tasks.finetuning.task import TaskSettings
 from uniter.tasks.registry import TASKS, trained_task
 from uniter.tasks.task import Share
+from uniter.train.checks.quick import preflight
+from uniter.train.checks.texts import check_tokenizer
 from uniter.train.config import FinetuneConfig
 from uniter.train.engine import World
 from uniter.train.loop import train
@@ -36,8 +38,9 @@ def finetune(config: FinetuneConfig) -> Path:
 
 
 def build_finetuning(
-    config: FinetuneConfig, world: World
+    config: FinetuneConfig, world: World, checked: ExampleData | None = None
 ) -> tuple[UniterForTask, PreTrainedTokenizerBase | None, Finetuning]:
+    """`checked` is the data, if it has been opened and checked already."""
     torch.manual_seed(config.seed)
     task_class, has_features = TASKS[config.task.name], bool(config.data.features)
     if not has_features and task_class.needs_encoder:
@@ -48,9 +51,12 @@ def build_finetuning(
             "vectors."
         )
     checkpoint, tokenizer = load_start(config.model, has_features)
+    findings = list(check_tokenizer(config.model, checkpoint, tokenizer)) if tokenizer else []
     if tokenizer:
         task_class.extend_tokenizer(tokenizer)
-    data = ExampleData(config.data.examples, config.data.features, tokenizer, task_class.needs)
+    data = checked or ExampleData(
+        config.data.examples, config.data.features, tokenizer, task_class.needs
+    )
     rows = task_class.training_rows(data, config.data.train_split)
     checkpoint, settings = _with_head(checkpoint.without("region_classifier"), config, data, rows)
     data.needs = replace(data.needs, vectors=checkpoint.config.vector_names)
@@ -62,6 +68,8 @@ def build_finetuning(
     share = Share(world.rank, world.size, config.tokens_per_pack)
     corpus = open_corpus(data, rows, min(config.max_wordpieces, room))
     held_out = validation_corpus(data, config.data, room)
+    if not checked:
+        preflight(config, {"data": corpus}, findings)
     validation = task_class(settings, model.config, held_out, share) if held_out else None
     training = task_class(settings, model.config, corpus, share)
     return model, tokenizer, Finetuning(training, validation, config.examples_per_step, config.seed)
@@ -98,7 +106,7 @@ def _fusion_field(
     names = config.fusion.vectors or ([] if has_encoder else vector_names(data))
     if not (has_encoder or names):
         raise UniterError(
-            f"{data.path} has no ready vectors. Import some with `--vector`, or set data.features."
+            f"{data} has no ready vectors. Import some with `--vector`, or set data.features."
         )
     units = {name: VectorColumn(data, name, rows).units() for name in names}
     return config.fusion.as_field(units, checkpoint.config.hidden_size if has_encoder else None)

@@ -1,5 +1,6 @@
 """Pretraining from a config."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -11,7 +12,9 @@ from uniter.tasks import vcr
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.pretraining.task import DataSet, Pretraining
 from uniter.tasks.task import Share
-from uniter.train.config import PretrainConfig
+from uniter.train.checks.quick import preflight
+from uniter.train.checks.texts import check_tokenizer
+from uniter.train.config import MixedDataSettings, PretrainConfig
 from uniter.train.engine import World
 from uniter.train.loop import train
 from uniter.train.output import Output
@@ -29,24 +32,29 @@ def pretrain(config: PretrainConfig) -> Path:
 
 
 def build_pretraining(
-    config: PretrainConfig, world: World
+    config: PretrainConfig, world: World, checked: Mapping[str, ExampleData] | None = None
 ) -> tuple[UniterForPreTraining, PreTrainedTokenizerBase, Pretraining]:
+    """`checked` is each data set, if it has been opened and checked already."""
     torch.manual_seed(config.seed)
     checkpoint, tokenizer = load_start(config.model)
     assert tokenizer
+    findings = list(check_tokenizer(config.model, checkpoint, tokenizer))
     if any(settings.format == "vcr" for settings in config.data.values()):
         checkpoint = vcr.make_room(checkpoint)
         vcr.Vcr.extend_tokenizer(tokenizer)
 
     data = []
     for name, settings in config.data.items():
-        is_vcr = settings.format == "vcr"
-        needs = vcr.Vcr.needs if is_vcr else Needs()
-        table = ExampleData(settings.examples, settings.features, tokenizer, needs)
+        needs = needs_of(settings)
+        table = (
+            checked[name]
+            if checked
+            else ExampleData(settings.examples, settings.features, tokenizer, needs)
+        )
         room = room_for_wordpieces(checkpoint.config, needs.texts_per_sequence)
         training = Corpus(table, table.rows(settings.train_split), min(config.max_wordpieces, room))
         validation = validation_corpus(table, settings, room)
-        if is_vcr:
+        if settings.format == "vcr":
             training = vcr.with_true_choices(training)
             validation = validation and vcr.with_true_choices(validation)
         data.append(DataSet(name, training, validation, settings.mix))
@@ -54,8 +62,14 @@ def build_pretraining(
     stores = [store for each in data for store in each.train.store.stores]
     checkpoint = checkpoint.with_fields(task=None, fusion=None)
     model = build_model(UniterForPreTraining, checkpoint, tokenizer, config.model, stores)
+    if not checked:
+        preflight(config, {each.name: each.train for each in data}, findings)
     share = Share(world.rank, world.size, config.tokens_per_pack)
     task = Pretraining(
         data, share, config.steps, config.examples_per_step, config.seed, config.wra_weight
     )
     return model, tokenizer, task
+
+
+def needs_of(settings: MixedDataSettings) -> Needs:
+    return vcr.Vcr.needs if settings.format == "vcr" else Needs()

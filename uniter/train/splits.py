@@ -17,11 +17,11 @@ def validation_corpus(data: ExampleData, settings: DataSettings, room: int) -> C
     if split is None:
         return None
     if "validation_split" not in settings.model_fields_set and split not in data.splits:
-        logger.warning("%s has no val split, so there is no validation on it", data.path)
+        logger.warning("%s has no val split, so there is no validation on it", data)
         return None
     if canonical_split(split) in map(canonical_split, settings.train_split):
         raise UniterError(
-            f"The split {split} of {data.path} is both trained and validated on. "
+            f"The split {split} of {data} is both trained and validated on. "
             "Name another validation_split, or null."
         )
     return open_corpus(data, data.rows(split), room)

@@ -1,0 +1,1 @@
+"""What `uniter check` looks for, and the quick part of it that every run starts with."""

@@ -1,0 +1,49 @@
+"""The checks that every run makes before step one, beyond those that opening its data makes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from uniter.data.corpus import Corpus
+from uniter.data.example_data import ExampleData
+from uniter.data.examples import canonical_split
+from uniter.errors import UniterError
+from uniter.train.checks.findings import Finding, Findings
+from uniter.train.checks.leaks import Split, find_leaks
+from uniter.train.checks.store import check_store
+from uniter.train.config import DataSettings, FinetuneConfig, TrainConfig
+
+
+def preflight(config: TrainConfig, corpora: dict[str, Corpus], found: Iterable[Finding]) -> None:
+    """Takes each data set's training corpus, and what has been found so far. Raises all faults."""
+    findings, training, held_out = Findings(found), [], []
+    for (name, corpus), settings in zip(corpora.items(), config.data_sets(), strict=True):
+        for store in corpus.store.stores:
+            findings.add(check_store(store, quick=True))
+        if corpus.store.stores:
+            training.append(Split(name, "train", corpus.data, corpus.rows, corpus.images))
+            held_out += held_out_splits(name, corpus.data, settings)
+    leaks = find_leaks(training, held_out, scores_by_image(config), quick=True)
+    findings.add(leak.finding for leak in leaks)
+    findings.enforce()
+
+
+def scores_by_image(config: TrainConfig) -> bool:
+    return not isinstance(config, FinetuneConfig) or config.task.name == "retrieval"
+
+
+def held_out_splits(data_set: str, data: ExampleData, settings: DataSettings) -> Iterator[Split]:
+    """The validation split, and those named test, testA and so on, unless they are trained on."""
+    tests = [name for name in data.splits if name.lower().startswith("test")]
+    names = {canonical_split(settings.validation_split or ""), *tests} & set(data.splits)
+    for name in sorted(names - set(map(canonical_split, settings.train_split))):
+        # A split that the task cannot read cannot be scored either, and must not stop training.
+        with suppress(UniterError):
+            yield matched_split(data_set, data, [name])
+
+
+def matched_split(data_set: str, data: ExampleData, names: Sequence[str]) -> Split:
+    rows = data.rows(names)
+    images: np.ndarray = data.shared(rows, "images", lambda: {"": data.match_images(rows)})[""]
+    return Split(data_set, " and ".join(names), data, rows, images)
