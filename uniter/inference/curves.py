@@ -37,6 +37,8 @@ def find_log(run: Path) -> Path:
 def read_curves(path: Path) -> list[Curve]:
     """A last line without its end is still being written, and is left for next time."""
     data = path.read_bytes()
+    for constant in (b"NaN", b"Infinity", b"-Infinity"):  # Python writes them, but JSON has none
+        data = data.replace(b'": ' + constant, b'": null')
     whole = pa.py_buffer(data).slice(0, data.rfind(b"\n") + 1)
     if not whole.size:
         return []
@@ -54,11 +56,11 @@ def read_curves(path: Path) -> list[Curve]:
                 if (is_finite := np.isfinite(values)).any():
                     curves.append(Curve(kind, name, steps[is_finite], values[is_finite]))
     except (ValueError, pa.ArrowException) as error:
-        lines = enumerate(data.splitlines(), 1)
+        lines = enumerate(whole.to_pybytes().splitlines(), 1)
         number = next((n for n, line in lines if line.strip() and not _is_entry(line)), None)
         place = f"Line {number} of {path}" if number else f"{path} ({error})"
         raise UniterError(
-            f"{place} is not a step, a kind and numbers, as training writes them. Remove or repair it."
+            f"{place} does not hold a step, a kind and numbers. Remove or repair it."
         ) from error
     return curves
 
@@ -72,12 +74,12 @@ def _is_entry(line: bytes) -> bool:
         isinstance(fields, dict)
         and isinstance(fields.pop("kind", None), str)
         and isinstance(fields.get("step"), int)
-        and all(isinstance(value, int | float) for value in fields.values())
+        and all(isinstance(value, int | float | None) for value in fields.values())
     )
 
 
 def thin(curve: Curve, most: int) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """At most `most` runs of neighbouring points: their mean step, and mean, least and most value."""
+    """For at most `most` groups of neighbours: the mean step, and the mean, low and high value."""
     count = len(curve.steps)
     starts = np.linspace(0, count, min(most, count), endpoint=False).astype(np.int64)
     sizes = np.diff(starts, append=count)

@@ -77,7 +77,7 @@ def arrange(runs: dict[str, list[Curve]]) -> Panels:
 
 
 def _split(curve: Curve) -> tuple[str, str]:
-    """ "coco/mlm/loss" -> "coco", "mlm loss"."""
+    """The data set and the title: coco/mlm/loss gives "coco" and "mlm loss"."""
     parts = curve.name.split("/")
     return "/".join(parts[:-2]), " ".join(parts[-2:]).replace("_", " ")
 
@@ -139,7 +139,7 @@ def _scale(axes: Axes, last_step: int) -> None:
     axes.autoscale_view()
     axes.set_xlim(0, 1.03 * max(last_step, 1))
     thousands = EngFormatter(sep="")
-    axes.xaxis.set(major_locator=MaxNLocator(4, integer=True, steps=[1, 2, 5]))
+    axes.xaxis.set(major_locator=MaxNLocator(6, integer=True, steps=[1, 2, 5]))
     axes.xaxis.set_major_formatter(thousands)
     axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5]))
     axes.yaxis.set_major_formatter(

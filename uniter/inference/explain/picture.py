@@ -22,6 +22,7 @@ WORD, REFERRED, BAR = "#ffc233", "#19d3a2", "#2f6fde"
 MOST_WORDS, MOST_BARS, MOST_CHARTS, MOST_CHARACTERS = 60, 10, 5, 600
 # In inches.
 PHOTO_WIDTH, PHOTO_HEIGHT, GAP, LABEL_HEIGHT = 7.0, 3.9, 0.14, 0.3
+HALO = withStroke(linewidth=2, foreground=INK)
 LEGEND = (
     "Light: where the optimal transport plan sends the word.  Outlines: its strongest regions.  "
     "Number: its cosine with its regions."
@@ -58,13 +59,13 @@ def draw_picture(view: View, path: Path) -> None:
 
 
 def _overview(axes: Axes, view: View) -> None:
-    boxes = view.scene.boxes
-    for box in boxes:
-        _outline(axes, box, "white", 0.7, alpha=0.75 if len(boxes) <= 36 else 0.4)
+    for colour, line, alpha in ((INK, 1.6, 0.4), ("white", 0.7, 1)):
+        for box in view.scene.boxes:
+            _outline(axes, box, colour, line, alpha=alpha * view.region_opacity)
     for place, box in reversed(list(enumerate(view.candidates, 1))):
         _outline(axes, box, REFERRED, *((3, "-") if place == 1 else (1.1, "--")))
         label = axes.annotate(str(place), box[:2], (4, -4), textcoords="offset points", va="top")
-        label.set(color="white", weight="bold", path_effects=[withStroke(linewidth=2, foreground=INK)])
+        label.set(color="white", weight="bold", path_effects=[HALO])
 
 
 def _chart(sheet: Sheet, x: float, y: float, heading: str, bars: list[Bar]) -> float:
@@ -92,11 +93,7 @@ def _gallery(sheet: Sheet, y: float, view: View, aspect: float) -> float:
     rest = f" (first {MOST_WORDS} of {len(view.gallery)})" * (len(view.gallery) > MOST_WORDS)
     sheet.heading(MARGIN, y, "Where each word goes" + rest)
     y += 0.28
-    # As many columns as give each photo a fair area, less any that save no row.
-    side = 2.0 if len(spots) <= 20 else 1.5
-    most = min(max(round(WIDTH / (side * aspect**0.5)), 1), 9)
-    rows = -(-len(spots) // most)
-    columns = max(-(-len(spots) // rows), most - 1)
+    rows, columns = _grid(len(spots), aspect)
     pitch = (WIDTH + GAP) / columns
     width = min(pitch - GAP, PHOTO_HEIGHT * aspect)
     height = width / aspect
@@ -114,6 +111,14 @@ def _gallery(sheet: Sheet, y: float, view: View, aspect: float) -> float:
         right = left + pitch - GAP
         sheet.text(right, top + height + 0.08, f"{spot.similarity:.2f}", 9, SOFT, ha="right")
     return y + rows * (height + LABEL_HEIGHT + GAP)
+
+
+def _grid(count: int, aspect: float) -> tuple[int, int]:
+    """Rows and columns that give each photo a fair area, and leave few places empty."""
+    side = 1.9 if count <= 20 else 1.5
+    ideal = min(max(round(WIDTH / (side * aspect**0.5)), 2), 8)
+    columns = min((ideal, ideal + 1, ideal - 1), key=lambda each: -count % each)
+    return -(-count // columns), columns
 
 
 def _photo(
@@ -135,4 +140,6 @@ def _photo(
 def _outline(
     axes: Axes, box: Box, colour: str, line: float, dashes: str = "-", **style: Any
 ) -> None:
-    axes.add_artist(Rectangle(box[:2], *box[2:], fill=False, ec=colour, lw=line, ls=dashes, **style))
+    outline = Rectangle(box[:2], *box[2:], fill=False, clip_on=False, **style)
+    outline.set(edgecolor=colour, linewidth=line, linestyle=dashes)
+    axes.add_artist(outline)

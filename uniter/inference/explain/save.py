@@ -24,4 +24,6 @@ def save_explanation(explanation: Explanation, path: str | os.PathLike) -> None:
         case ".json":
             write_json(path, explanation.to_dict())
         case _:
-            raise UniterError(f"Cannot tell what to write to {path}. End it in .png, .html or .json.")
+            raise UniterError(
+                f"Cannot tell what to write to {path}. End it in .png, .html or .json."
+            )

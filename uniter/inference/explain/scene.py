@@ -10,7 +10,7 @@ from uniter.inference.explain.explanation import Explanation
 LONG_SIDE = 1200  # pixels
 GAP = 0.03  # of the height
 SHADE_SIDE = 300  # pixels
-SHADE_COLOUR, DARKEST = (10, 14, 28), 0.8
+SHADE_COLOUR, DARKEST = (10, 14, 28), 0.7
 
 
 class Box(NamedTuple):

@@ -53,6 +53,11 @@ class View:
         self.candidates = [self.scene.boxes[each["region"]] for each in answers if "region" in each]
 
     @property
+    def region_opacity(self) -> float:
+        """Many regions must not hide the photo, nor any a referred box."""
+        return 0.9 if len(self.scene.boxes) <= 20 and not self.candidates else 0.45
+
+    @property
     def facts(self) -> str:
         own = self.explanation
         regions = f"{len(own.boxes)} region{'s' * (len(own.boxes) > 1)}"
@@ -85,7 +90,7 @@ def _answer_charts(answers: list[dict[str, Any]]) -> dict[str, list[Bar]]:
             value = next(iter(rest.values()))
             heading, label = "Answer", f"{value:.6g}" if isinstance(value, float) else str(value)
         else:
-            heading, label = "Match", "image and text belong together"
+            heading, label = "Match", "How well the text fits the image"
         charts.setdefault(heading, []).append(Bar(label, answer.get("score")))
     if answers and "rationale" in (best := answers[0]):
         charts["Rationale for the best answer"] = [Bar(best["rationale"], best["rationale_score"])]
