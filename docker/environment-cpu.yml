@@ -1,4 +1,4 @@
-# detectron2 and the torch that it was built against. uniter itself comes from pip afterwards.
+# detectron2 and the torch that it was built against. install.sh adds uniter.
 name: uniter
 channels:
   - conda-forge
