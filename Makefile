@@ -2,7 +2,7 @@
 PYTHON ?= python3
 MAMBA ?= micromamba
 
-.PHONY: demo test test-detectron2 test-gpu lint
+.PHONY: demo test test-detectron2 test-gpu lint lint-docker
 
 demo: .venv/.installed
 	.venv/bin/uniter demo runs/demo
@@ -16,7 +16,7 @@ test: .venv/.installed
 # The same tests, and those that need detectron2, on conda-forge's build of it and of torch.
 test-detectron2: .conda/.installed
 	.conda/bin/python -c "import detectron2"
-	$(call PYTEST,.conda)
+	$(call PYTEST,.conda) -m "not once"
 
 test-gpu: .venv/.installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .ci/gpu
@@ -26,14 +26,17 @@ lint: .venv/.installed
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	.venv/bin/lint-imports
+	shellcheck --external-sources --source-path=SCRIPTDIR $(wildcard .ci/* */*.sh)
+
+lint-docker:
+	npx --yes dockerfile-utils@0.16.3 lint docker/Dockerfile
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	.venv/bin/python -m pip install --quiet --editable ".[test,lint]"
 	touch $@
 
-.conda/.installed: pyproject.toml docker/environment-cpu.yml
+.conda/.installed: pyproject.toml docker/environment-cpu.yml docker/install.sh
 	rm -rf .conda
-	$(MAMBA) create --yes --quiet --prefix "$(CURDIR)/.conda" --file docker/environment-cpu.yml
-	.conda/bin/python -m pip install --quiet --editable ".[test]"
+	MAMBA="$(MAMBA)" docker/install.sh cpu .conda test
 	touch $@
