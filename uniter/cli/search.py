@@ -3,20 +3,16 @@
 import argparse
 import json
 import sys
-import warnings
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from uniter.cli.extract import box_count
+from uniter.cli.one_input import add_model_arguments, open_predictor
 from uniter.errors import UniterError
-
-MODEL_OPTIONS = ("device", "precision", "tokenizer", "detector", "weights", "allow_other_detector")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a retrieval or pretrained model: a folder, hub id or .pt")
     add("--top", type=int, default=5, metavar="N", help="hits for each query (default: 5)")
     add("--shortlist", type=int, metavar="N", help="to rerank; 0 for all (default: the model's)")
     add("--index", type=Path, metavar="DIR", help="where to keep it (default: in your cache)")
@@ -31,44 +27,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--image", action="append", metavar="FILE", help="the photo; repeat it for several")
     add("--column", metavar="caption=HEADING", help="the table's heading for its captions")
     add("--features", type=Path, metavar="DIR", help="a store, of which --image is a key")
-
-    add = parser.add_argument_group("what the model does not say").add_argument
-    add("--tokenizer", help="default: the model's own, or for a .pt file bert-base-cased")
-    add("--detector", metavar="NAME", help="default: the model's own")
-    add("--weights", metavar="FILE", help="the detector's, if they are not on the hub")
-    add("--num-boxes", type=box_count, metavar="N[-M]", help="default: as in training")
-    add("--allow-other-detector", action="store_true", help="accept another detector's features")
-
-    add = parser.add_argument_group("running").add_argument
-    add("--device", help="default: the GPU, if there is one")
-    add(
-        "--precision",
-        choices=["bf16", "fp16", "fp32"],
-        help="default: fp32, and for the detector the device's fastest",
-    )
+    add_model_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
     # transformers imports Accelerate wherever it finds it, and a search has no use for it.
     sys.modules.setdefault("accelerate", None)  # type: ignore[arg-type]
-    from PIL import Image
-
-    from uniter.extract import BoxRule
     from uniter.inference.search import CaptionSearch, PhotoSearch
     from uniter.inference.table_images import stored_regions
 
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # such a photo is refused
-    options = {name: getattr(arguments, name) for name in ("index", *MODEL_OPTIONS)}
-    options["rule"] = arguments.num_boxes and BoxRule(*arguments.num_boxes)
-    if arguments.column:
-        options["columns"] = dict([arguments.column.partition("=")[::2]])
-    kind = PhotoSearch if arguments.images else CaptionSearch
-    search = kind(arguments.model, arguments.images or arguments.captions, **options)
-
+    predictor = open_predictor(arguments)
+    columns = dict([arguments.column.partition("=")[::2]]) if arguments.column else {}
+    search = (
+        PhotoSearch(predictor, arguments.images, arguments.index)
+        if arguments.images
+        else CaptionSearch(predictor, arguments.captions, arguments.index, columns=columns)
+    )
     names = queries = arguments.text or arguments.image
     if arguments.features:
-        queries = stored_regions(search.finder, [arguments.features], names)
+        queries = stored_regions(predictor.processor.finder, [arguments.features], names)
     for number, (name, query) in enumerate(zip(names, queries, strict=True)):
         ranking = search(query, arguments.top, arguments.shortlist, refresh=number == 0)
         if arguments.json:

@@ -40,7 +40,7 @@ class PhotoSearch(Search):
         store = self._store = FeatureStore(self.collection)
         check_size(len(store), self.collection)
         manifest = store.manifest
-        self.finder.check(f"{store.folder} holds", manifest.detector, manifest.feature_size)
+        self._finder.check(f"{store.folder} holds", manifest.detector, manifest.feature_size)
         self._store_rows = np.arange(len(store))
         self._name = lambda item: store.keys[item].as_py()
         return []
@@ -57,7 +57,7 @@ class PhotoSearch(Search):
 
     @cached_property
     def _features(self) -> FolderFeatures:
-        return FolderFeatures(self.index, self.finder)
+        return FolderFeatures(self.index, self._finder)
 
     def _query(self, query: Any) -> dict[str, Any]:
         if not is_text(query):

@@ -65,7 +65,7 @@ class Search(ABC):
             model = Predictor.from_pretrained(model, **options)
         elif options:
             raise UniterError(f"Give {min(options)} to Predictor.from_pretrained, not the search.")
-        self._scorer, self.finder = Scorer(model), model.processor.finder
+        self._scorer, self._finder = Scorer(model), model.processor.finder
         self._keys, self._rows = np.zeros(0, np.uint64), np.zeros(0, np.int64)
         self._left_out: list[str] = []
         self._is_current, self._turn = False, threading.RLock()
