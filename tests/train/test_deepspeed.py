@@ -1,10 +1,12 @@
-"""Two ranks under the real launcher, and accumulation, against one process with one pack."""
+"""Two ranks, most under the real launcher, and accumulation, against one process with one pack."""
 
 import json
+import os
 
 import pytest
 import torch
 
+from tests.forks import finish, fork_run
 from tests.runs import (
     assert_same_run,
     interrupted_copy,
@@ -13,6 +15,7 @@ from tests.runs import (
     pretrain,
     weights,
 )
+from uniter import UniterForPreTraining
 
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="starts two ranks on the CPU")
 
@@ -24,6 +27,16 @@ def one_process(small_config, tmp_path_factory):
     output = tmp_path_factory.mktemp("one_process")
     assert pretrain(small_config, output, "save_every=5") == 0
     return output
+
+
+def assert_plain_export(run, one_process):
+    """The same files as without DeepSpeed, and whole float32 tensors in them."""
+    for folder in ("model", "checkpoints/10"):
+        files, wanted = ({p.name for p in (each / folder).iterdir()} for each in (run, one_process))
+        assert files == wanted
+        assert {name.split(".")[-1] for name in files} <= {"json", "md", "safetensors"}
+    model = UniterForPreTraining.from_pretrained(run / "model")
+    torch.testing.assert_close(dict(model.named_parameters()), weights(run), rtol=0, atol=0)
 
 
 def test_the_reference_run_covers_every_objective_and_clips(one_process):
@@ -48,6 +61,7 @@ def test_two_ranks_with_accumulation(small_config, one_process, tmp_path, stage)
     record = json.loads((run / "run.json").read_text())
     assert (record["engine"], record["world_size"], record["zero_stage"]) == ("deepspeed", 2, stage)
     assert_same_run(run, one_process)
+    assert_plain_export(run, one_process)
 
     resumed = interrupted_copy(run, tmp_path / "resumed", step=5)
     assert pretrain(small_config, resumed) == 0
@@ -62,10 +76,27 @@ def test_two_ranks_resume_from_one_process(small_config, one_process, tmp_path, 
 
 
 @pytest.mark.parametrize("stage", [2, 3])
+def test_offload_saves_and_resumes(small_config, one_process, tmp_path, stage):
+    """With activation checkpointing, and from the checkpoint before a damaged one."""
+    settings = [f"deepspeed=zero{stage}-offload", "activation_checkpointing=true"]
+    settings += [SEVERAL_PACKS, "save_every=5"]
+    run = finish("pretrain", small_config, tmp_path / "run", *settings, ranks=2)
+    assert_same_run(run, one_process)
+    assert_plain_export(run, one_process)
+
+    resumed = interrupted_copy(run, tmp_path / "resumed", step=10)
+    os.truncate(resumed / "checkpoints" / "10" / "model.safetensors", 100)
+    statuses, messages = fork_run("pretrain", small_config, resumed, *settings, ranks=2)
+    assert statuses == [0, 0] and f"Resuming from {resumed}/checkpoints/5" in messages[0]
+    assert_same_run(resumed, run, tolerance=0)
+
+
+@pytest.mark.parametrize("stage", [2, 3])
 def test_bf16_with_a_rank_left_without_examples(small_config, tmp_path, stage):
     settings = ["precision=bf16", "examples_per_step=1", "optimizer.learning_rate=1e-5"]
     assert pretrain(small_config, tmp_path / "plain", *settings) == 0
-    launch_run("pretrain", small_config, tmp_path / "zero", *settings, f"deepspeed=zero{stage}")
+    settings.append(f"deepspeed=zero{stage}")
+    finish("pretrain", small_config, tmp_path / "zero", *settings, ranks=2)
     plain, zero = (
         [line["gradient_norm"] for line in log_lines(tmp_path / name, "train")]
         for name in ("plain", "zero")

@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.forks import finish
 from tests.runs import (
     assert_same_run,
     finetune,
@@ -190,7 +191,8 @@ def test_two_ranks_match_one_process(problems, tmp_path, task, stage, overrides)
     settings = ["steps=4", "examples_per_step=7", "log_every=1", "optimizer.eps=1e-3", *overrides]
     assert finetune(problems.config(task), tmp_path / "one", *settings) == 0
     settings += [f"deepspeed=zero{stage}", "tokens_per_pack=130"]
-    launch_run("finetune", problems.config(task), tmp_path / "two", *settings)
+    start = launch_run if task == "vcr" else finish  # forks are far quicker than a launcher
+    start("finetune", problems.config(task), tmp_path / "two", *settings, ranks=2)
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 

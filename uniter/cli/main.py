@@ -8,21 +8,30 @@ import importlib
 import logging
 import os
 import sys
+import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 
-from uniter.errors import UniterError
+from uniter.errors import Stopped, UniterError
+from uniter.train import signals
 
 COMMANDS = {
     "import": "import_",
     "extract": "extract",
+    "check": "check",
     "pretrain": "pretrain",
     "finetune": "finetune",
     "evaluate": "evaluate",
+    "predict": "predict",
+    "search": "search",
+    "explain": "explain",
+    "report": "report",
     "compare": "compare",
     "analyse": "analyse",
     "bench": "bench",
     "demo": "demo",
 }
+TRAINING = ("uniter.cli.pretrain", "uniter.cli.finetune", "uniter.cli.compare")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -45,14 +54,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("uniter"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    trains = arguments.run.__module__ in TRAINING
     try:
-        arguments.run(arguments)
+        with signals.from_the_start() if trains else nullcontext():
+            arguments.run(arguments)
+    except Stopped:
+        return Stopped.STATUS
     except (UniterError, OSError) as error:
-        print(f"uniter: {error}", file=sys.stderr)
-        return 1
+        return _fail(1, str(error))
     except KeyboardInterrupt:
-        print("uniter: interrupted", file=sys.stderr)
-        return 130
+        return _fail(130, "interrupted")
+    except RuntimeError:
+        if signals.is_one_of_several_ranks():
+            signals.exit_if_signalled_in_start_up()
+            # If this only echoes another rank's death, the lifeline now ends us in one line.
+            time.sleep(1)
+        raise
     finally:
         logger.removeHandler(handler)
     return 0
+
+
+def _fail(status: int, message: str) -> int:
+    if signals.is_one_of_several_ranks():
+        signals.exit_now(status, f"rank {os.environ['RANK']}: {message}")
+    print(f"uniter: {message}", file=sys.stderr)
+    return status

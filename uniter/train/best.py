@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from uniter.errors import UniterError
-from uniter.files import atomic, read_json, write_json
+from uniter.files import atomic, read_json
 from uniter.train.checkpoints import drop_old_checkpoints, list_checkpoints
 from uniter.train.engine import Engine
 from uniter.train.saver import ORIGIN, Saver
@@ -33,8 +33,7 @@ class Best:
         self._origin, weights = {"step": number, "merit": merit}, self._engine.weights()
         if self._engine.world.is_main:
             with atomic(self._folder / str(number)) as scratch:
-                self._saver.write(scratch, weights)
-                write_json(scratch / ORIGIN, self._origin)
+                self._saver.model(scratch, weights, self._origin)
                 seal(scratch)
             drop_old_checkpoints(self._folder, keep=1)
 
@@ -50,7 +49,7 @@ class Best:
             best = _checked(self._folder / str(self._origin["step"]))
             (best / STATE).unlink(missing_ok=True)
             best.rename(model)
-            shutil.rmtree(self._folder)
+            shutil.rmtree(self._folder, ignore_errors=True)
         world.barrier()
 
     def _saved_origin(self) -> dict[str, Any] | None:

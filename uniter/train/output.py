@@ -3,7 +3,7 @@
 import importlib.metadata
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -45,6 +45,8 @@ class Output:
         self._check_recipe()
         if finished := self.model.exists():
             logger.warning("This run has finished already. Its model is in %s", self.model)
+            with suppress(OSError):
+                self.best.rmdir()  # left empty by a kill just after its weights became the model
         return finished
 
     def _check_recipe(self) -> None:

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from uniter.errors import Stopped
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-JOIN_SECONDS = 20  # launchers kill a rank 30 seconds after they signal it
+JOIN_SECONDS = 10  # after a signal, for ranks to find each other and so exit together
 
 
 @dataclass
@@ -87,6 +87,11 @@ def exit_before_training() -> NoReturn:
     exit_now(Stopped.STATUS, "Stopped by a signal before the first step.")
 
 
+def exit_if_signalled_in_start_up() -> None:
+    if PROCESS.signal and PROCESS.is_starting:
+        exit_before_training()
+
+
 @contextmanager
 def _handling(handler: Callable[[int, Any], None], afterwards: Any = None) -> Iterator[None]:
     # Python lets only the main thread handle signals.
@@ -105,8 +110,7 @@ def _note(number: int, _: Any) -> None:
 
 def _exit_if_starting(number: int, _: Any) -> None:
     PROCESS.signal = number
-    if PROCESS.is_starting:
-        exit_before_training()
+    exit_if_signalled_in_start_up()
 
 
 def _listen_in_a_thread() -> None:
@@ -120,7 +124,7 @@ def _listen_in_a_thread() -> None:
             pass
         PROCESS.signal = number
         time.sleep(JOIN_SECONDS)
-        if PROCESS.is_starting and not PROCESS.has_joined:
-            exit_before_training()
+        if not PROCESS.has_joined:
+            exit_if_signalled_in_start_up()
 
     threading.Thread(target=listen, name="signals", daemon=True).start()

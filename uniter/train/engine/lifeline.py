@@ -10,7 +10,12 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
-from uniter.train.signals import PROCESS, exit_before_training, exit_now
+from uniter.train.signals import (
+    PROCESS,
+    exit_before_training,
+    exit_if_signalled_in_start_up,
+    exit_now,
+)
 
 BEAT_SECONDS = 0.25
 
@@ -51,6 +56,7 @@ class Lifeline:
             try:
                 dist.all_reduce(flags, dist.ReduceOp.MAX, self._beats)
             except RuntimeError:
+                exit_if_signalled_in_start_up()
                 exit_now(1, f"rank {os.environ['RANK']}: Another rank has failed or been killed.")
             any_leaves, any_signalled, any_trains = flags.tolist()
             if any_leaves:

@@ -37,7 +37,7 @@ class PlainEngine(Engine):
 
     @good_steps.setter
     def good_steps(self, value: int) -> None:
-        self._good_steps.fill_(min(value, GROWTH_INTERVAL - 1))  # DeepSpeed counts one further
+        self._good_steps.fill_(value)
 
     def _scale_on_device(self) -> Tensor:
         return self._scale.clone()

@@ -118,7 +118,8 @@ def _start_deepspeed(config: dict[str, Any], precision: Precision, on_cpu: bool)
     config = config | {"train_micro_batch_size_per_gpu": 1, "gradient_accumulation_steps": 1}
     # Without the check, ZeRO-1 and ZeRO-2 apply a bf16 gradient that is not finite.
     config["bf16"] = {"enabled": precision == "bf16", "check_grad_overflow": True}
-    config["fp16"] = {"enabled": precision == "fp16", "hysteresis": 1}
+    # A fixed loss scale, to DeepSpeed: the engine sets it.
+    config["fp16"] = {"enabled": precision == "fp16", "loss_scale": 1}
     # With offload, Accelerate would swap our AdamW for one that has lost its groups, betas and eps.
     config["zero_force_ds_cpu_optimizer"] = False
     plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)

@@ -10,7 +10,7 @@ from deepspeed import utils as zero
 from torch import Tensor, nn
 
 from uniter.train.engine import flat
-from uniter.train.engine.base import Engine, Group, Tensors
+from uniter.train.engine.base import GROWTH_INTERVAL, INITIAL_LOSS_SCALE, Engine, Group, Tensors
 
 
 class ZeroEngine(Engine):
@@ -24,8 +24,9 @@ class ZeroEngine(Engine):
         self.optimizer = self._adamw(groups, parameters)
         self._engine, _ = accelerator.prepare(module, self.optimizer)
         assert isinstance(self._engine, deepspeed.DeepSpeedEngine)
-        self._scaler = self._engine.optimizer.loss_scaler
-        self._scaler.raise_error_at_min_scale = False  # the run's own error names the examples
+        self._good_steps = 0
+        if self.world.precision == "fp16":
+            self.loss_scale = INITIAL_LOSS_SCALE
 
     @property
     def loss_scale(self) -> float:
@@ -33,17 +34,15 @@ class ZeroEngine(Engine):
 
     @loss_scale.setter
     def loss_scale(self, value: float) -> None:
-        self._scaler.cur_scale = value
+        self._engine.optimizer.loss_scaler.cur_scale = value
 
     @property
     def good_steps(self) -> int:
-        # DeepSpeed counts from the last overflow, and doubles in the step after each full window.
-        count = self._scaler.cur_iter - self._scaler.last_overflow_iter - 1
-        return count and (count - 1) % self._scaler.scale_window + 1
+        return self._good_steps
 
     @good_steps.setter
     def good_steps(self, value: int) -> None:
-        self._scaler.last_overflow_iter = self._scaler.cur_iter - value - 1
+        self._good_steps = value
 
     def _scale_on_device(self) -> Tensor:
         return torch.full((), self.loss_scale, device=self.world.device)
@@ -56,7 +55,15 @@ class ZeroEngine(Engine):
     def _update(self) -> Tensor:
         overflow = self._engine.optimizer.overflow
         norm = torch.inf if overflow else self._engine.get_global_grad_norm()
+        if self.world.precision == "fp16":
+            self._adapt_loss_scale(overflow)
         return torch.as_tensor(norm, dtype=torch.float32, device=self.world.device)
+
+    def _adapt_loss_scale(self, overflow: bool) -> None:
+        # DeepSpeed's own scaler doubles before it unscales, which halves that step's gradient.
+        self._good_steps = 0 if overflow else (self._good_steps + 1) % GROWTH_INTERVAL
+        if self._good_steps == 0:
+            self.loss_scale = max(self.loss_scale * (0.5 if overflow else 2), 1)
 
     def _gather(self, parameter: Tensor, moment: str | None) -> Tensor:
         if moment:
