@@ -91,7 +91,7 @@ def _names(logs: list[Path]) -> list[str]:
 
 @rc_context(STYLE | AXES)
 def _draw(panels: Panels, path: Path) -> None:
-    sheet, pitch = Sheet(), WIDTH / COLUMNS
+    sheet = Sheet()
     lines = [line for section in panels.values() for panel in section.values() for line in panel]
     labels = list(dict.fromkeys(label for label, _ in lines))
     palette = colormaps["tab10"] if len(labels) <= 10 else colormaps["turbo"].resampled(len(labels))
@@ -110,6 +110,7 @@ def _draw(panels: Panels, path: Path) -> None:
         if section == LOSSES:
             key = "line: training    dots: validation"
             sheet.text(MARGIN + WIDTH, y, key, 9, SOFT, ha="right")
+        pitch = WIDTH / min(len(panels[section]), COLUMNS)
         for number, (title, own) in enumerate(panels[section].items()):
             x = MARGIN + number % COLUMNS * pitch + TICK_ROOM
             top = y + 0.3 + number // COLUMNS * ROW_HEIGHT
@@ -130,7 +131,7 @@ def _plot(axes: Axes, curve: Curve, colour: Any, is_beside_training: bool) -> No
         style |= {"linestyle": "", "markerfacecolor": "white"} if is_beside_training else {}
     axes.plot(steps, means, color=colour, linewidth=1.3, **style)
     if len(steps) < len(curve.steps):
-        axes.fill_between(steps, lows, highs, color=colour, alpha=0.18, linewidth=0)
+        axes.fill_between(steps, lows, highs, color=colour, alpha=0.2, linewidth=1)
     if curve.kind == "train" and "/" not in curve.name:
         axes.update_datalim([(steps[0], 0)])
 

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 WORD, REFERRED, BAR = "#ffc233", "#19d3a2", "#2f6fde"
 MOST_WORDS, MOST_BARS, MOST_CHARTS, MOST_CHARACTERS = 60, 10, 5, 600
 # In inches.
-PHOTO_WIDTH, PHOTO_HEIGHT, GAP, LABEL_HEIGHT = 7.0, 3.9, 0.14, 0.3
+PHOTO_WIDTH, PHOTO_HEIGHT, GAP, LABEL_HEIGHT = 7.0, 3.5, 0.14, 0.3
 HALO = withStroke(linewidth=2, foreground=INK)
 LEGEND = (
     "Light: where the optimal transport plan sends the word.  Outlines: its strongest regions.  "
