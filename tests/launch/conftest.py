@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import ExitStack, suppress
 
+import psutil
 import pytest
 
 from tests.launch.machines import connected_machines
@@ -34,11 +35,15 @@ def stand_in(monkeypatch, tmp_path):
 
 @pytest.fixture
 def start():
-    """Starts a command in a process group of its own, and ends that group after the test."""
+    """Starts a command in a process group of its own, and ends what is left after the test."""
     with ExitStack() as stack:
 
         def end(process):
-            with suppress(ProcessLookupError):
+            # torchrun and the remote shell give their children groups of their own.
+            if process.poll() is None:
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    with suppress(psutil.NoSuchProcess):
+                        child.kill()
                 os.killpg(process.pid, signal.SIGKILL)
 
         def start(*command):
