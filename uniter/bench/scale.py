@@ -29,12 +29,14 @@ def bench_scale(fraction: float = 1.0) -> dict[str, Any]:
         starts = {}
         for name in ("first", "later"):
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                sizes, starts[name] = process.submit(_start, overrides, folder / "cache").result()
+                sizes, starts[name] = process.submit(
+                    measure_start, overrides, folder / "cache"
+                ).result()
         cached = sum(file.stat().st_size for file in (folder / "cache").rglob("*"))
     return sizes | {"cache_gb": cached / 1e9, "starts": starts}
 
 
-def _start(overrides: list[str], cache: Path) -> tuple[dict[str, int], dict[str, float]]:
+def measure_start(overrides: list[str], cache: Path) -> tuple[dict[str, int], dict[str, float]]:
     """Times and memory leave out Python's imports, which do not grow with the data."""
     os.environ["UNITER_CACHE"] = str(cache)
     config, world = load_config(PretrainConfig, "all-data-base", overrides), World("fp32")

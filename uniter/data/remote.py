@@ -40,13 +40,15 @@ def read_bytes(url: Url, start: int | None = None, end: int | None = None) -> by
 def describe_file(url: Url) -> dict[str, Any]:
     """Its size, and whatever else the server tells its versions apart by."""
     with reaching(url) as (files, path):
+        files.invalidate_cache()
         return _version(files.info(path))
 
 
 def list_folder(url: Url) -> dict[str, dict[str, Any]]:
     """Each name, with what `describe_file` gives. A web server's listing gives no sizes."""
     with reaching(url) as (files, path):
-        entries = files.ls(path, detail=True, refresh=True)
+        files.invalidate_cache()
+        entries = files.ls(path, detail=True)
     return {each["name"].partition("?")[0].rpartition("/")[2]: _version(each) for each in entries}
 
 

@@ -22,9 +22,6 @@ class PieceCache:
         self._own = cache_folder("pieces-state")
         self._limit = _stated_limit()
 
-    def __contains__(self, name: str) -> bool:
-        return (self.folder / name).exists()
-
     def read(self, name: str, start: int, size: int) -> bytes | None:
         try:
             with (self.folder / name).open("rb", buffering=0) as file:

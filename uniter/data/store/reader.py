@@ -51,14 +51,15 @@ class FeatureStore:
     def views(self, name: str, rows: np.ndarray) -> list[np.ndarray]:
         """The array `name` (such as "features") of each image, read-only."""
         views, is_damaged = self.views_and_damage(name, rows)
-        for row in rows[is_damaged][:1].tolist():
+        for row in np.asarray(rows)[is_damaged][:1].tolist():
             problem = f"has damaged {name} for the image {self.keys[row].as_py()!r}"
             raise DamagedShards({self.shard_of(row): problem})
         return views
 
     def views_and_damage(self, name: str, rows: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         """`views`, and [rows], true where one does not have its checksum."""
-        rows = np.where(rows < 0, rows + len(self), rows)
+        rows = np.array(rows, np.int64)
+        rows[rows < 0] += len(self)
         views, is_damaged = self._read(name, rows), np.zeros(len(rows), bool)
         expected = self.checksums[name]
         for i in np.flatnonzero(~self._verified[name][rows]).tolist():

@@ -50,7 +50,7 @@ class RemoteShards:
         self, rows: np.ndarray, starts: np.ndarray, sizes: np.ndarray
     ) -> Iterable[tuple[bytes, int]]:
         """Copies, so that the cache is free to drop the pieces that they came from."""
-        firsts = rows - (rows - self._firsts[self._columns["shard"][rows]]) % PIECE
+        firsts = self._piece_starts(rows)
         places = starts - self._columns["features_at"][firsts]
         wanted = list(zip(firsts.tolist(), places.tolist(), sizes.tolist(), strict=True))
         names = {first: self._name(first) for first in set(firsts.tolist())}
@@ -72,8 +72,11 @@ class RemoteShards:
 
     def forget(self, row: int) -> None:
         """Drop the cached copy of this row, so that it is fetched again."""
-        first = row - (row - self._firsts[self._columns["shard"][row]]) % PIECE
-        self._cache.discard(self._name(int(first)))
+        self._cache.discard(self._name(self._piece_starts(np.array(row)).item()))
+
+    def _piece_starts(self, rows: np.ndarray) -> np.ndarray:
+        """The first row of each one's piece, by which the piece goes."""
+        return rows - (rows - self._firsts[self._columns["shard"][rows]]) % PIECE
 
     def _rows(self, first: int) -> slice:
         return slice(first, min(first + PIECE, self._firsts[self._columns["shard"][first] + 1]))

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from uniter.data.store.format import MANIFEST
 from uniter.errors import UniterError
 from uniter.files import atomic
 from uniter.presets import CONFIGS
@@ -93,8 +94,8 @@ def _load(source: str, overrides: Sequence[str]) -> PretrainConfig | FinetuneCon
 
 
 def _preset_kinds(name: str) -> list[str]:
-    """None if a feature store has this name too."""
-    if Path(name, "manifest.json").exists():
+    """Empty if a feature store has this name too."""
+    if Path(name, MANIFEST).exists():
         return []
     return [path.parent.name for path in CONFIGS.glob("*/*.yaml") if path.stem == name]
 
