@@ -1,7 +1,9 @@
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 
 @pytest.fixture(scope="module")
@@ -17,6 +19,8 @@ def runnable():
     import triton
     from triton.runtime import interpreter
 
+    if TorchVersion(triton.__version__) < "3.7" and TorchVersion(np.__version__) >= "2.4":
+        pytest.skip("Triton 3.6's interpreter cannot loop under NumPy 2.4 or later")
     interpreted = cache(interpreter.InterpretedFunction)
 
     def launch(kernel, *arguments, **options):
