@@ -23,7 +23,13 @@ on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="forks ranks that 
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["pytest", "uniter.train.pretrain", "uniter.train.finetune", "uniter.train.engine.zero"]
+    [
+        "pytest",
+        "uniter.train.pretrain",
+        "uniter.train.finetune",
+        "uniter.train.engine.zero",
+        "deepspeed.runtime.zero.muon.muon_optimizer",  # loaded late, and with it all of Inductor
+    ]
 )
 PATIENCE = 200  # seconds, after which a process counts as hung
 
