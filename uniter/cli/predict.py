@@ -3,81 +3,40 @@
 import argparse
 import json
 import sys
-import warnings
 from pathlib import Path
 from typing import Any
 
-from uniter.cli.extract import box_count
+from uniter.cli.one_input import (
+    add_example_arguments,
+    add_model_arguments,
+    open_predictor,
+    read_example,
+)
 from uniter.errors import UniterError
 
 ONE_INPUT = ("image", "text", "box", "choice", "rationale")
 TABLE = ("images", "boxes", "column", "out")
+TABLE_HELP = "It also takes --features, and --vector NAME=HEADING as `uniter import` does."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_example_arguments(parser)
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder, a hub id, or a .pt file of the original code")
     add("--top", type=int, metavar="N", help="answers for each input (default: 5, and 1 in CSV)")
-    add("--features", metavar="DIR", action="append", help="a store, instead of photos")
-    add(
-        "--vector",
-        action="append",
-        metavar="NAME=VALUE",
-        help="a fusion's ready vector: its numbers, or with --table its headings",
-    )
-
-    add = parser.add_argument_group("one input").add_argument
-    add("--image", metavar="FILE", action="append", help="for NLVR2, twice: left, then right")
-    add("--text", help="a question, caption or phrase; a pretrained model fills any [MASK]")
-    add(
-        "--box",
-        type=float,
-        nargs=4,
-        action="append",
-        metavar=("X1", "Y1", "X2", "Y2"),
-        help="a region in pixels, instead of the detector's; repeat it for each",
-    )
-    add("--choice", metavar="TEXT", action="append", help="for VCR, four times")
-    add("--rationale", metavar="TEXT", action="append", help="for VCR, four times or not at all")
     add("--json", action="store_true", help="print JSON")
 
-    add = parser.add_argument_group("a table").add_argument
+    add = parser.add_argument_group("a table", TABLE_HELP).add_argument
     add("--table", metavar="FILE", type=Path, help="CSV, TSV or JSONL, with image and text columns")
     add("--images", metavar="DIR", nargs="+", help="folders, zips or tar shards of its photos")
     add("--boxes", metavar="FILE", help="their regions, as for `uniter extract`")
     add("--column", metavar="NAME=HEADING", action="append", help="the table's heading for NAME")
     add("--out", metavar="FILE", help=".jsonl, or .csv for people (default: print JSON Lines)")
-
-    add = parser.add_argument_group("what the model does not say").add_argument
-    add("--tokenizer", help="default: the model's own, or for a .pt file bert-base-cased")
-    add("--detector", metavar="NAME", help="default: the model's own")
-    add("--weights", metavar="FILE", help="the detector's, if they are not on the hub")
-    add("--num-boxes", type=box_count, metavar="N[-M]", help="default: as in training")
-    add("--allow-other-detector", action="store_true", help="accept another detector's features")
-
-    add = parser.add_argument_group("running").add_argument
-    add("--device", help="default: the GPU, if there is one")
-    add(
-        "--precision",
-        choices=["bf16", "fp16", "fp32"],
-        help="default: fp32, and for the detector the device's fastest",
-    )
+    add_model_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    from PIL import Image
-
-    from uniter.extract import BoxRule
-    from uniter.inference.predictor import Predictor
-
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # such a photo is refused
-    names = ("device", "precision", "tokenizer", "detector", "weights", "allow_other_detector")
-    predictor = Predictor.from_pretrained(
-        arguments.model,
-        rule=arguments.num_boxes and BoxRule(*arguments.num_boxes),
-        **{name: getattr(arguments, name) for name in names},
-    )
+    predictor = open_predictor(arguments)
     (_table if arguments.table else _one_input)(predictor, arguments)
 
 
@@ -117,20 +76,9 @@ def _table(predictor: Any, arguments: argparse.Namespace) -> None:
 
 def _one_input(predictor: Any, arguments: argparse.Namespace) -> None:
     from uniter.inference.predictor import TOP
-    from uniter.inference.table_images import stored_regions
 
-    images = arguments.image
-    if arguments.features:
-        images = stored_regions(predictor.processor.finder, arguments.features, images or [])
-    prediction = predictor(
-        images,
-        arguments.text,
-        arguments.box,
-        TOP if arguments.top is None else arguments.top,
-        answer_choices=arguments.choice,
-        rationale_choices=arguments.rationale,
-        vectors={n: _numbers(n, text) for n, text in _pairs(arguments.vector).items()} or None,
-    )
+    top = TOP if arguments.top is None else arguments.top
+    prediction = predictor(**read_example(predictor, arguments), top=top)
     if arguments.json:
         print(json.dumps(prediction, indent=2))
     else:
@@ -139,13 +87,6 @@ def _one_input(predictor: Any, arguments: argparse.Namespace) -> None:
 
 def _pairs(options: list[str] | None) -> dict[str, str]:
     return dict(option.partition("=")[::2] for option in options or ())
-
-
-def _numbers(name: str, text: str) -> Any:
-    try:
-        return json.loads(text if text.lstrip().startswith("[") else f"[{text}]")
-    except ValueError as error:
-        raise UniterError(f"Write --vector {name}=0.5,1,2, or a JSON list of lists.") from error
 
 
 def _line(answer: dict[str, Any]) -> str:

@@ -57,8 +57,12 @@ def predictor(album, grid):  # noqa: F811
 def same():
     """Asserts that predictions are equal, but for rounding."""
 
+    def roughly(answer):
+        numbers = {key: value for key, value in answer.items() if isinstance(value, float)}
+        return answer | {key: pytest.approx(n, rel=1e-5, abs=1e-5) for key, n in numbers.items()}
+
     def same(found, expected):
         assert expected
-        assert found == [[pytest.approx(answer, abs=1e-5) for answer in own] for own in expected]
+        assert found == [list(map(roughly, own)) for own in expected]
 
     return same

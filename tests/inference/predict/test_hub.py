@@ -12,7 +12,6 @@ from transformers import pipeline
 
 from uniter import Predictor
 from uniter.data.store import FeatureStore
-from uniter.errors import UniterError
 
 REPO = "someone/model"
 
@@ -115,14 +114,12 @@ def test_model_and_processor_can_be_pushed_apart(hub, predictor):
 
 def test_pipelines(album, predictor, trained, problems, same):
     regions, photo = FeatureStore(album.features)[0], album.photos / "0.png"
-    ask = pipeline("visual-question-answering", model=album.model, top_k=2)
+    ask = pipeline("uniter", model=album.model, top_k=2)
     expected = predictor(regions, "cat", top=2)
     same([ask(regions, "cat"), ask({"image": regions, "question": "cat"})], [expected] * 2)
     same(ask([{"image": regions, "question": "cat"}] * 2, top_k=1), [expected[:1]] * 2)
     ask = pipeline("uniter", model=predictor.model, processor=predictor.processor)
-    same([ask(image=photo, text="cat")], [predictor(photo, "cat")])
+    same([ask(image=photo, question="cat")], [predictor(photo, "cat")])
 
     regions = FeatureStore(problems.folder / "features")[0]
     assert list(pipeline("uniter", model=trained("regression"))(regions, "what")[0]) == ["value"]
-    with pytest.raises(UniterError, match="no VQA model"):
-        pipeline("visual-question-answering", model=trained("regression"))

@@ -92,8 +92,7 @@ def test_predictions_are_those_of_evaluation(case, trained, problems, same, tmp_
         scores = [answer.get("score", 0) for answer in prediction]
         assert scores == sorted(scores, reverse=True)
 
-    if task != "regression":
-        same([predictor(**example) for example in examples], predictions)
+    same([predictor(**example) for example in examples], predictions)
     (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     predict_table(predictor, tmp_path / "in.jsonl", tmp_path / "out.jsonl", features=features)
     written = list(map(json.loads, (tmp_path / "out.jsonl").read_text().splitlines()))
