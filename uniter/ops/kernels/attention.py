@@ -180,7 +180,7 @@ def _launch(kernel: Any, qkv: Tensor, offsets: Tensor, probability: float, **ten
         )
 
 
-def _empty_outputs(qkv: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+def _empty_outputs(qkv: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     tokens, _, heads, size = qkv.shape
     return qkv.new_empty(tokens, heads, size), qkv.new_empty(heads, tokens, dtype=torch.float32)
 
