@@ -1,11 +1,14 @@
 """A picture that is laid out from the top down, in inches, and is as long as what it holds."""
 
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
 from matplotlib.patches import Rectangle
+from matplotlib.textpath import text_to_path
 from matplotlib.transforms import Affine2D
 
 WIDTH, MARGIN, DPI = 11.2, 0.4, 130
@@ -59,6 +62,17 @@ class Sheet:
         for axes, (x, y, width, height) in self._places.items():
             axes.set_position((x / across, 1 - (y + height) / down, width / across, height / down))
         self.figure.savefig(path, format="png", dpi=DPI, facecolor="white")
+
+
+def wrap(text: str, inches: float, size: float, weight: str = "normal") -> list[str]:
+    """Lines that are no wider than `inches` in this font."""
+    font, lines = FontProperties(size=size, weight=weight), [text]
+    while True:
+        widths = [text_to_path.get_text_width_height_descent(x, font, False)[0] / 72 for x in lines]
+        longest = max(map(len, lines))
+        if max(widths) <= inches or longest == 1:
+            return lines
+        lines = textwrap.wrap(text, max(int(longest * inches / max(widths)), 1))
 
 
 def one_line(text: str, most: int) -> str:

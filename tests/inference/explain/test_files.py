@@ -71,6 +71,14 @@ def test_dollars_stay_text_in_the_picture(hostile, tmp_path):
     assert Image.open(tmp_path / "picture.png").format == "PNG"
 
 
+def test_wide_letters_stay_within_the_margins(hostile, tmp_path):
+    wide = replace(
+        hostile, text="WWW " * 30, answers=[{"label": "M" * 90}], words=hostile.words[:1]
+    )
+    save_explanation(wide, tmp_path / "wide.png")
+    assert np.asarray(Image.open(tmp_path / "wide.png"))[:, -30:].min() == 255
+
+
 def test_a_word_lights_its_regions_on_the_right_photo(hostile):
     photos = [Image.new("RGB", (300, 100), "red"), Image.new("RGB", (50, 100), "blue")]
     plan = np.tile([0.25, 0.75], (len(hostile.tokens), 1))

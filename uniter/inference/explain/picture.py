@@ -1,7 +1,6 @@
 """An explanation as a PNG: the text, the photo beside the answers, then a small photo per word."""
 
 import logging
-import textwrap
 import warnings
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from PIL import Image
 
 from uniter.inference.explain.scene import Box
 from uniter.inference.explain.view import Bar, View
-from uniter.inference.sheet import FAINT, INK, MARGIN, SOFT, STYLE, WIDTH, Sheet, one_line
+from uniter.inference.sheet import FAINT, INK, MARGIN, SOFT, STYLE, WIDTH, Sheet, one_line, wrap
 
 logger = logging.getLogger(__name__)
 
@@ -29,12 +28,20 @@ LEGEND = (
 )
 
 
-@rc_context(STYLE)
 def draw_picture(view: View, path: Path) -> None:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph .* missing")
+        _draw(view, path)
+    if any("Glyph" in str(each.message) for each in caught):
+        logger.warning("The picture's font lacks some of these characters. The .html page has all.")
+
+
+@rc_context(STYLE)
+def _draw(view: View, path: Path) -> None:
     sheet, text = Sheet(), one_line(view.explanation.text, MOST_CHARACTERS)
     size = 17 if len(text) < 140 else 12
     y = MARGIN
-    for line in textwrap.wrap(text, int(WIDTH * 108 / size)):
+    for line in wrap(text, WIDTH, size, "bold"):
         sheet.text(MARGIN, y, line, size, weight="bold")
         y += size / 52
     sheet.text(MARGIN, y + 0.02, view.facts, 10, SOFT)
@@ -50,12 +57,7 @@ def draw_picture(view: View, path: Path) -> None:
         sheet.text(left, below, f"and {len(view.charts) - MOST_CHARTS} more", 9, SOFT)
     y = _gallery(sheet, max(below, y + width / aspect) + 0.3, view, aspect)
     sheet.text(MARGIN, y, LEGEND, 9, SOFT)
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.filterwarnings("always", "Glyph .* missing")
-        sheet.save(path, y + 0.15)
-    if any("Glyph" in str(each.message) for each in caught):
-        logger.warning("The picture's font lacks some of these characters. The .html page has all.")
+    sheet.save(path, y + 0.15)
 
 
 def _overview(axes: Axes, view: View) -> None:
@@ -75,9 +77,9 @@ def _chart(sheet: Sheet, x: float, y: float, heading: str, bars: list[Bar]) -> f
     sheet.heading(x, y, heading + rest)
     y += 0.27
     for label, score in bars[:MOST_BARS]:
-        lines = textwrap.wrap(one_line(label, 200), int((width - 0.6) * 11.5)) or [""]
-        for line in lines:
-            sheet.text(x, y, line, 11, weight="bold" if score is None else "normal")
+        weight = "bold" if score is None else "normal"
+        for line in wrap(one_line(label, 200), width - 0.6, 11, weight):
+            sheet.text(x, y, line, 11, weight=weight)
             y += 0.2
         if score is not None:
             sheet.text(x + width, y - 0.2, f"{score:.3f}", 11, ha="right")
