@@ -293,3 +293,10 @@ def test_a_run_that_took_the_folder_meanwhile(small_config, run, tmp_path, monke
     assert pretrain(small_config, tmp_path, *SETTINGS, "seed=2") == 1
     assert "seed: 1 there, 2 here" in capsys.readouterr().err
     assert (tmp_path / "log.jsonl").read_text() == (run / "log.jsonl").read_text()
+
+
+def test_offload_to_nvme_is_refused(small_config, tmp_path, capsys):
+    zero = {"stage": 3, "offload_optimizer": {"device": "nvme"}}
+    write_json(tmp_path / "zero.json", {"zero_optimization": zero})
+    assert pretrain(small_config, tmp_path / "run", f"deepspeed={tmp_path}/zero.json") == 1
+    assert 'offload_optimizer.device to "cpu"' in capsys.readouterr().err

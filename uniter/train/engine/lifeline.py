@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -27,8 +28,10 @@ class Lifeline:
     """
 
     def __init__(self) -> None:
-        self._beats, self._votes = (dist.new_group(backend="gloo") for _ in range(2))
-        self._vote, self._counting = torch.zeros(1), None
+        self._beats: Any = dist.new_group(backend="gloo")
+        self._votes: Any = dist.new_group(backend="gloo")
+        self._vote = torch.zeros(1)
+        self._counting: dist.Work | None = None
         self._is_leaving = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="lifeline", daemon=True)
         self._thread.start()
