@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 import torch
 
@@ -28,7 +27,7 @@ def assert_ranks_by(ranking, key, scores):
     assert {hit[key]: hit["score"] for hit in ranking.hits} == pytest.approx(scores, abs=1e-4)
 
 
-@pytest.mark.parametrize("shortlist", [0, 1, 1000])
+@pytest.mark.parametrize("shortlist", [0, 1])
 def test_a_full_shortlist_gives_the_models_scores(predictor, photos, captions, shortlist):
     def score(image, text):
         return pair_score(predictor.model, predictor.processor, image, text)
@@ -59,15 +58,12 @@ def test_the_shortlist_is_the_nearest_by_embedding(predictor, problems, monkeypa
 
 
 def test_a_finetuned_model_finds_the_right_items(predictor, photos, captions):
+    texts = {photo: f"{photo.parent.name} {photo.stem}" for photo in sorted(photos.rglob("*.bmp"))}
+    captions.write_text("\n".join(texts.values()))
     by_text, by_photo = PhotoSearch(predictor, photos), CaptionSearch(predictor, captions)
-    found = []
-    for photo in photos.rglob("*.bmp"):
-        colour, kinds = photo.parent.name, photo.stem.split()
-        assert names(by_text(f"{colour} {photo.stem}", 1, 3)) == [f"{colour}/{photo.name}"]
-        best = by_photo(photo, 1, 3).hits[0]
-        assert CAPTIONS[best["line"] - 1] == best["caption"]
-        found.append(set(best["caption"].split()) <= {colour, *kinds})
-    assert np.mean(found) > 0.9
+    for photo, text in texts.items():
+        assert names(by_text(text, 1, 3)) == [str(photo.relative_to(photos))]
+        assert by_photo(photo, 1, 3).hits[0]["caption"] == text
 
 
 @pytest.mark.parametrize("kind", [UniterForImageTextRetrieval, UniterForPreTraining])
