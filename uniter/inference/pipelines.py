@@ -32,8 +32,8 @@ class UniterPipeline(Pipeline):
     An example may also be a dict of them, and several examples a list of dicts.
     """
 
-    _load_processor = _load_tokenizer = _load_feature_extractor = False
-    _load_image_processor = _load_video_processor = False
+    _load_processor = _load_tokenizer = _load_feature_extractor = False  # type: ignore[assignment]
+    _load_image_processor = _load_video_processor = False  # type: ignore[assignment]
 
     def __init__(self, model: Any, processor: Any = None, **options: Any) -> None:
         processor = processor or getattr(model, "processor", None)
@@ -41,7 +41,7 @@ class UniterPipeline(Pipeline):
         super().__init__(model, processor=processor, **options)
         self.predictor = Predictor(model, processor)
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, image: Any = None, text: str | None = None, top_k: int | None = None, **more: Any
     ) -> Any:
         options = self._forward_params if top_k is None else {"top_k": top_k}
