@@ -7,7 +7,6 @@ import shutil
 import time
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 
@@ -53,9 +52,9 @@ def files_in(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def flip_a_bit(path, place=-1):
+def flip_a_bit(path):
     content = bytearray(path.read_bytes())
-    content[place] ^= 1
+    content[-1] ^= 1
     path.write_bytes(content)
 
 
@@ -221,15 +220,14 @@ def test_an_error_ends_a_rank_that_is_waiting(small_config, tmp_path):
 
 @on_cpu
 @pytest.mark.parametrize("launcher", ["deepspeed", "torchrun"])
-def test_an_error_on_one_rank_under_a_launcher(small_config, small_data, tmp_path, launcher):
-    """One rank meets the damaged image, and says so."""
-    features = shutil.copytree(small_data / "features", tmp_path / "features")
-    [shard], store = features.glob("*.tar"), FeatureStore(features)
-    flip_a_bit(shard, shard.read_bytes().index(np.asarray(store[20].features).tobytes()))
-    settings = [f"output={tmp_path}/run", f"data.small.features={features}", "steps=100000"]
-    result = launch("pretrain", small_config, *settings, launcher=launcher)
+def test_an_error_on_one_rank_under_a_launcher(small_config, tmp_path, launcher):
+    """Only rank 0 saves, so only it meets the file that is in the way."""
+    (tmp_path / "checkpoints").touch()
+    result = launch(
+        "pretrain", small_config, f"output={tmp_path}", "save_every=2", launcher=launcher
+    )
     assert result.returncode == 1
-    assert f"has damaged features for the image {store.keys[20].as_py()!r}" in result.stderr
+    assert f"rank 0: [Errno 17] File exists: '{tmp_path}/checkpoints'" in result.stderr
 
 
 def limit_file_size(step, size, rank):
