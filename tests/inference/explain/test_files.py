@@ -75,7 +75,7 @@ def test_wide_letters_stay_within_the_margins(hostile, tmp_path):
     wide = replace(
         hostile, text="WWW " * 30, answers=[{"label": "M" * 90}], words=hostile.words[:1]
     )
-    save_explanation(wide, tmp_path / "wide.png")
+    save_explanation(replace(wide, readings={}), tmp_path / "wide.png")
     assert np.asarray(Image.open(tmp_path / "wide.png"))[:, -30:].min() == 255
 
 
