@@ -66,7 +66,7 @@ class FolderFeatures:
             return file.key in failures
 
         # Damaged photos are tried by every search, and must not make it load the detector.
-        new = (_file(listing, numbers[place], int(keys[place])) for place in lacking(keys, found))
+        new = (_file(listing, int(numbers[at]), int(keys[at])) for at in lacking(keys, found))
         if files := list(dropwhile(is_damaged, new)):
             with self._index.writing(), StoreWriter(self._folder, self._manifest) as writer:
                 self._extract([file for file in files if file.key not in writer.keys], writer, fail)

@@ -41,7 +41,7 @@ class PhotoSearch(Search):
         check_size(len(store), self.collection)
         manifest = store.manifest
         self._finder.check(f"{store.folder} holds", manifest.detector, manifest.feature_size)
-        self._store_rows = np.arange(len(store))
+        self._store_rows: np.ndarray = np.arange(len(store))
         self._name = lambda item: store.keys[item].as_py()
         return []
 
