@@ -66,8 +66,8 @@ def explain(
     costs = _costs(model, batch, shown, is_joint)
     plans = [ot.emd([], [], cost, numItermax=MAX_PIVOTS) for cost in costs]
 
-    [given] = task.corpus.data.records(list(needs.texts))
-    texts = [each for own in given.values() for each in ([own] if isinstance(own, str) else own)]
+    given = [task.values(name, example)[0] for name in needs.texts]
+    texts = [each for own in given for each in ([own] if isinstance(own, str) else own)]
     tokens = ids[shown[0]].tolist()
     whole, words = find_words(tokens, texts, encoder, task.keeps_masks)
 
