@@ -94,5 +94,5 @@ def test_a_warned_job_requeues_resumes_and_finishes(
     time.sleep(2)
     slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
     assert slurm.end_of(job, restarts=1) == "COMPLETED", slurm.output(job)
-    assert f"Resuming from {checkpoint}" in slurm.output(job)
+    assert f"Resuming from {checkpoint.resolve()}" in slurm.output(job)
     assert_two_ranks_reproduce(Path("run"), unbroken)
