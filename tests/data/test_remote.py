@@ -94,8 +94,9 @@ def test_the_cache_keeps_to_its_limit_and_to_what_was_used_last(local, url, fetc
 @pytest.mark.parametrize("damage", [lambda piece: piece[::-1], lambda piece: piece[:9]])
 def test_a_damaged_cache_is_fetched_again(local, url, damage):
     assert_same(store := FeatureStore(url), local)
-    for kind in ("pieces", "indexes/*", "downloads/*"):
-        for file in cache_folder("pieces").parent.glob(f"{kind}/*"):
+    for kind, pattern in ("pieces", "*"), ("indexes", "*/*.arrow"), ("downloads", "*/*.json"):
+        assert (files := list(cache_folder(kind).glob(pattern)))
+        for file in files:
             content = damage(file.read_bytes())
             file.unlink()
             file.write_bytes(content)

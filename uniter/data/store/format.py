@@ -79,7 +79,7 @@ class Manifest(BaseModel):
                 f"Make one with `uniter extract IMAGES --out {out}`."
             ) from None
         if isinstance(fields, dict):
-            check_format_version(path, fields.get("format_version"), FORMAT_VERSION)
+            check_format_version(str(path), fields.get("format_version"), FORMAT_VERSION)
         try:
             return cls.model_validate(fields)
         except ValidationError as error:

@@ -80,7 +80,7 @@ def _mask(rows: np.ndarray, size: int) -> np.ndarray:
 
 
 def _seen_images(train: Split, split: Split, shown: np.ndarray, is_trained: np.ndarray) -> Finding:
-    seen = (shown >= 0).any(1)
+    seen = shown.max(1) >= 0
     if train.data is not split.data:
         what = f"an image that the training data of {train.data_set} has too"
         return _finding("fault", "leaked-images", split, seen, what, EXCLUDE)
@@ -94,14 +94,14 @@ def _seen_images(train: Split, split: Split, shown: np.ndarray, is_trained: np.n
 def _seen_examples(
     train: Split, split: Split, shown: np.ndarray, trained: np.ndarray
 ) -> Iterator[Finding]:
-    known = set(_inputs(train, trained, (trained >= 0).all(1)))
-    repeated = (shown >= 0).all(1)
+    known = set(_inputs(train, trained, trained.min(1) >= 0))
+    repeated = shown.min(1) >= 0
     repeated[repeated] = [each in known for each in _inputs(split, shown, repeated)]
     if repeated.any():
         what = "the image and the text of a training example"
         remedy = f"Remove the repeats. {BY_IMAGE}"
         yield _finding(_by_share(repeated), "leaked-examples", split, repeated, what, remedy)
-    if (shared := (shown >= 0).any(1) & ~repeated).any():
+    if (shared := (shown.max(1) >= 0) & ~repeated).any():
         what = "an image that the training data has with another text"
         remedy = f"Some benchmarks mean this. To score on unseen images instead: {BY_IMAGE}"
         yield _finding("warning", "shared-images", split, shared, what, remedy)

@@ -17,7 +17,7 @@ from uniter.train.config import DataSettings, FinetuneConfig, TrainConfig
 
 def preflight(config: TrainConfig, corpora: dict[str, Corpus], found: Iterable[Finding]) -> None:
     """Takes each data set's training corpus, and what has been found so far. Raises all faults."""
-    findings, training, held_out = Findings(found), [], []
+    findings, training, held_out = Findings(found), [], list[Split]()
     for (name, corpus), settings in zip(corpora.items(), config.data_sets(), strict=True):
         for store in corpus.store.stores:
             findings.add(check_store(store, quick=True))

@@ -57,7 +57,7 @@ class RunCheck:
         folders = dict.fromkeys(f for each in self._data_sets.values() for f in each.features)
         stores = {folder: read_store(folder, self.findings, self.quick) for folder in folders}
         self._check_fit([store for store in stores.values() if store is not None])
-        tables, training, held_out = {}, [], []
+        tables, training, held_out = {}, [], list[Split]()
         for name, settings in self._data_sets.items():
             if any(stores[folder] is None for folder in settings.features):
                 continue
