@@ -95,7 +95,8 @@ def test_the_cache_keeps_to_its_limit_and_to_what_was_used_last(local, url, fetc
 def test_a_damaged_cache_is_fetched_again(local, url, damage):
     assert_same(store := FeatureStore(url), local)
     for kind, pattern in ("pieces", "*"), ("indexes", "*/*.arrow"), ("downloads", "*/*.json"):
-        assert (files := list(cache_folder(kind).glob(pattern)))
+        files = list(cache_folder(kind).glob(pattern))
+        assert files
         for file in files:
             content = damage(file.read_bytes())
             file.unlink()
