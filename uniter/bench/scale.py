@@ -53,7 +53,8 @@ def measure_start(overrides: list[str], cache: Path) -> tuple[dict[str, int], di
     for step in range(STEPS):
         task.step(step)
     done.set()
-    figures |= {"memory_gb": _private_gb() - samples[0], "peak_gb": max(samples) - samples[0]}
+    first, last = samples[0], _private_gb()
+    figures |= {"memory_gb": last - first, "peak_gb": max(*samples, last) - first}
     corpora = {source.corpus for source in task.sources}
     images = sum(len(corpus.store.counts) for corpus in corpora)
     return {"pairs": sum(map(len, corpora)), "images": images}, figures
