@@ -12,6 +12,7 @@ if Path(_program).name != "uniter":
     from uniter.inference.pipelines import UniterPipeline
     from uniter.inference.predictor import Predictor
     from uniter.inference.processor import UniterProcessor
+    from uniter.inference.search import CaptionSearch, PhotoSearch
     from uniter.model.config import UniterConfig
     from uniter.model.uniter import UniterModel
     from uniter.tasks.classification import UniterForClassification
@@ -24,6 +25,8 @@ if Path(_program).name != "uniter":
     from uniter.tasks.vqa import UniterForVisualQuestionAnswering
 
 __all__ = [
+    "CaptionSearch",
+    "PhotoSearch",
     "Predictor",
     "UniterConfig",
     "UniterForClassification",

@@ -34,17 +34,15 @@ def token_limit(tokens: int) -> np.ndarray:
     return np.array([tokens, *[np.inf] * 4])
 
 
-def fit_limit(steps: list[np.ndarray], ranks: int, max_tokens: int, one: np.ndarray) -> np.ndarray:
+def fit_limit(steps: list[np.ndarray], ranks: int, max_tokens: int) -> np.ndarray:
     """The least limit under which nearly every step like these takes the same number of packs.
 
-    Args:
-        steps: the usage of some sample steps.
-        one: [5], the most that a single example can use.
+    `steps` holds the usage of each sample step.
     """
     loose = token_limit(max_tokens)
     packs = max((len(cut(usage, ranks, loose)) - 1) // ranks for usage in steps)
     fullest = np.array([_held(usage, cut(usage, ranks, loose, packs)).max(0) for usage in steps])
-    needed = np.max([fullest.max(0), fullest.mean(0) + HEADROOM * fullest.std(0), one], axis=0)
+    needed = np.maximum(fullest.max(0), fullest.mean(0) + HEADROOM * fullest.std(0))
     return np.minimum(np.ceil(needed / ALIGNMENT) * ALIGNMENT, loose).astype(np.int64)
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uniter.objectives import itc
 from uniter.tasks.finetuning.predictions import Prediction, ranked
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import NOT_MASKED
@@ -17,7 +18,14 @@ class Match(DownstreamTask):
     def predict(
         self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
     ) -> list[Prediction]:
-        return [[{"score": score}] for score in model(**inputs).logits[:, 0].sigmoid().tolist()]
+        logits = model(**inputs).logits[:, 0]
+        # A contrastive logit is on the scale of a cosine over its temperature.
+        scores = (
+            (logits * itc.TEMPERATURE + 1).div(2).clamp(0, 1)
+            if model.is_contrastive
+            else logits.sigmoid()
+        )
+        return [[{"score": score}] for score in scores.tolist()]
 
 
 class MatchOrFill(DownstreamTask):

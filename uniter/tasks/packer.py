@@ -62,6 +62,7 @@ class Packer:
         weights: of the losses that its steps compute.
         limit: what each pack holds: see `uniter.data.packing`.
         longest: the most text tokens, and the most regions, of any sequence.
+        worst: the most that one example can use. A step with one past `limit` gets larger packs.
     """
 
     source: str
@@ -69,34 +70,38 @@ class Packer:
     share: Share
     limit: np.ndarray | None = None
     longest: tuple[int, int] = (0, 0)
+    worst: np.ndarray | int = 0
 
     def fix_shapes(self, draft: Callable[[int], Draft], longest: tuple[int, int]) -> np.ndarray:
         """Size the packs from a sample of the steps that `draft` gives. Returns their `limit`."""
         text, regions = self.longest = longest
         first = draft(0)
-        one = first.group * np.array([max(text + regions, 1), text, regions, 1, 0])
-        one[4] = 1 if first.is_per_example else max(longest)
-        self._check_fits(one[0])
+        self.worst = worst = first.group * np.array([max(text + regions, 1), text, regions, 1, 0])
+        worst[4] = 1 if first.is_per_example else max(longest)
+        self._check_fits(worst[0])
         # One step from each of the first rounds: steps of one round are too much alike.
         steps = [draft(number * ROUND).usage for number in range(SAMPLE_STEPS)]
-        self.limit = fit_limit(steps, self.share.ranks, self.share.tokens_per_pack, one)
+        self.limit = fit_limit(steps, self.share.ranks, self.share.tokens_per_pack)
         if first.is_per_example:
+            self.limit[4] = min(self.limit[4], self.limit[3] // first.group)
             self.limit[3] = self.limit[4] * first.group
         return self.limit
 
     def load(self, draft: Draft) -> Step:
         """Read this rank's share of the step."""
         (rank, ranks, max_tokens), usage = self.share, draft.usage
-        if self.limit is None:
+        limit = self.limit
+        if limit is None:
             # Scoring keeps no activations, so one example may be larger than a training pack.
             bounds = cut(usage, ranks, token_limit(max(max_tokens, usage[:, 0].max())))
         else:
-            bounds = cut(usage, ranks, self.limit)
+            limit = np.maximum(limit, self.worst) if (usage > limit).any() else limit
+            bounds = cut(usage, ranks, limit)
         packs = len(bounds) // ranks
         own = pairwise(bounds[rank * packs : (rank + 1) * packs + 1])
         return Step(
             self.source,
-            [self._pack(draft, slice(*pair)) for pair in own],
+            [self._pack(draft, slice(*pair), limit) for pair in own],
             self.weights,
             examples=len(draft.counts),
             tokens=int(usage[:, 0].sum()),
@@ -104,16 +109,16 @@ class Packer:
             names=draft.sequences.names,
         )
 
-    def _pack(self, draft: Draft, examples: slice) -> Pack:
+    def _pack(self, draft: Draft, examples: slice, limit: np.ndarray | None) -> Pack:
         which = slice(examples.start * draft.group, examples.stop * draft.group)
         sequences, own = draft.sequences.part(which), span(draft.counts, examples)
         rows = draft.rows[own] - span(draft.sequences.lengths, which).start
-        if self.limit is None:
+        if limit is None:
             capacity = Capacity.holding(sequences.text_lengths, sequences.region_counts)
             capacity = capacity._replace(sequences=max(capacity.sequences, draft.group))
             size = max(len(rows), 1)
         else:
-            tokens, text, regions, slots, size = self.limit.tolist()
+            tokens, text, regions, slots, size = limit.tolist()
             sizes = (tokens, text, regions, slots, *self.longest)
             capacity = Capacity(*(max(each, 1) for each in sizes))
         if isinstance(draft.labels, str):

@@ -19,7 +19,7 @@ class Finetuning:
     ) -> None:
         self.train, self.validation = train, validation and validation.for_validation()
         self._size, self._seed = examples_per_step, seed
-        self._stream = PairStream(train.corpus, mismatch=0, seed=[seed])
+        self.stream = PairStream(train.corpus, mismatch=0, seed=[seed])
         self._name = train.settings.name
         self._metric = train.settings.metric or next(iter(train.metrics))
         if self._metric not in train.metrics:
@@ -31,12 +31,13 @@ class Finetuning:
                     f"The validation split of {corpus.data.path} has no labels. "
                     "Name another data.validation_split, or null."
                 )
+        train.begin(examples_per_step)
         weights = {self._name: train.loss_weight(examples_per_step)}
-        self._packer = Packer("train", weights, train.share)
-        self._packer.fix_shapes(lambda number: train.draft(*self._draw(number)), train.longest())
+        self.packer = Packer("train", weights, train.share)
+        self.packer.fix_shapes(lambda number: train.draft(*self._draw(number)), train.longest())
 
     def step(self, number: int) -> Step:
-        return self.train.step(*self._draw(number), self._packer)
+        return self.train.step(*self._draw(number), self.packer)
 
     def validate(self, runner: Runner) -> dict[str, float]:
         scores = self.validation.evaluate(runner).scores if self.validation else {}
@@ -46,6 +47,8 @@ class Finetuning:
         sign = self.train.metrics[self._metric]
         return sign * scores[f"{self._name}/{self._metric}"] if scores else None
 
+    def rng(self, number: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, 4, number])
+
     def _draw(self, number: int) -> tuple[np.ndarray, np.random.Generator]:
-        rng = np.random.default_rng([self._seed, 4, number])
-        return self._stream.step(number, self._size).examples, rng
+        return self.stream.step(number, self._size).examples, self.rng(number)

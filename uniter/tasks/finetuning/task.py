@@ -130,6 +130,9 @@ class DownstreamTask:
         """For analyses that go by label: the labels of each of these labelled examples."""
         return [["all"]] * len(examples)
 
+    def begin(self, examples_per_step: int) -> None:
+        """Called before training, for a task whose steps need more than one kind of pack."""
+
     def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
         """A training step."""
         return Draft.per_example(self.sequences(examples), self.labels(examples))
@@ -160,10 +163,14 @@ class DownstreamTask:
         return Result(scores, lambda folder: self.write(examples, outputs, folder))
 
     def sweep(
-        self, runner: Runner, sequences: Callable[[np.ndarray], Sequences], count: int
+        self,
+        runner: Runner,
+        sequences: Callable[[np.ndarray], Sequences],
+        count: int,
+        head: str | None = None,
     ) -> np.ndarray:
         """The model's outputs [count, ...] for items whose `sequences` go by their numbers."""
-        packer = Packer(self.settings.name, {self.settings.name: 1.0}, self.share)
+        packer = Packer(self.settings.name, {head or self.settings.name: 1.0}, self.share)
 
         def step(which: slice) -> Step:
             numbers = np.arange(which.start, which.stop)

@@ -143,7 +143,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
 
     def _predict_from(self, states: Tensor, pack: Pack) -> dict[str, Tensor]:
         return {
-            name: wra.distances(states, pack.batch.layout)
+            name: wra.distances(states, pack.batch.layout, self.uniter.encoder.uses_kernels)
             if name == "wra"
             else self._head(name, states.index_select(0, target.rows))
             for name, target in pack.targets.items()

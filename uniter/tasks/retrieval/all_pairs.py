@@ -23,19 +23,18 @@ IMAGES_PER_CHUNK = 16
 MAX_PAIRS = 2**31  # 8 GB of scores; COCO's test split has 125 million
 
 
-class AllPairs:
-    """Captions are embedded once and kept on the device. An image is embedded in its turn.
+def distinct_images(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
+    """An example of each image [images], and each example's place among those [examples]."""
+    _, firsts, owners = np.unique(corpus.image_ids, return_index=True, return_inverse=True)
+    return firsts, owners
 
-    Attributes:
-        firsts: [images], an example of each distinct image.
-        owners: [examples], each one's image, as an index into `firsts`.
-    """
+
+class AllPairs:
+    """Captions are embedded once and kept on the device. An image is embedded in its turn."""
 
     def __init__(self, corpus: Corpus, runner: Runner, share: Share) -> None:
         self._corpus, self._runner, self._share = corpus, runner, share
-        _, self.firsts, self.owners = np.unique(
-            corpus.image_ids, return_index=True, return_inverse=True
-        )
+        self.firsts, _ = distinct_images(corpus)
         if len(self.firsts) * len(corpus) > MAX_PAIRS:
             raise UniterError(
                 f"{len(self.firsts):,} images and {len(corpus):,} captions make more than "

@@ -1,16 +1,23 @@
-"""The ranking head, and the pieces that let all pairs be scored from embeddings made once."""
+"""The ranking head, the optional contrastive one, and scoring from embeddings made once."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.utils import can_return_tuple
 
 from uniter.batch import PackedBatch
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import Float32Linear
-from uniter.tasks.finetuning.model import Embedded, UniterForTask
+from uniter.model.padding import PaddedInputs
+from uniter.objectives import itc
+from uniter.ops.dropout import dropout
+from uniter.tasks.finetuning.model import Embedded, TaskOutput, UniterForTask
+from uniter.tasks.task import Pack
 
 MARGIN = 0.2
 
@@ -18,11 +25,21 @@ MARGIN = 0.2
 class UniterForImageTextRetrieval(UniterForTask):
     """Logits are [B, 1]. A pretrained model's are its ITM match logits, for zero-shot use.
 
+    A contrastive model also embeds texts and images apart. Its logit is the similarity of the two
+    embeddings, plus the joint head's correction to it.
+
     Labels are [groups, B / groups]: 1 for the one true pair of each group of rows, else 0.
     """
 
-    head_modules = ("rank_output",)
+    head_modules = ("rank_output", "itc_output")
     outputs, link = 1, "identity"
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__(config)
+        self.is_contrastive = bool(self.settings.get("contrastive"))
+        if self.is_contrastive:
+            self.itc_output = itc.ItcHead(config)
+            self.post_init()
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -44,9 +61,61 @@ class UniterForImageTextRetrieval(UniterForTask):
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if labels.ndim != 2 or labels.numel() != len(logits):
             raise UniterError(f"labels must be [groups, rows of each], for {len(logits)} rows.")
+        if self.is_contrastive:
+            # Negatives are drawn by similarity, so a softmax learns just what that lacks.
+            return F.cross_entropy(logits.view(labels.shape), labels.float(), reduction="none")
         scores = logits.view(labels.shape).sigmoid()
         true = (scores * labels).sum(1, keepdim=True)
         return ((MARGIN + scores - true).relu() * (labels == 0)).sum(1) / (labels.shape[1] - 1)
+
+    @can_return_tuple
+    def forward(self, *args: Any, **kwargs: Any) -> TaskOutput:
+        output = super().forward(*args, **kwargs | {"return_dict": True})
+        if self.is_contrastive:
+            inputs = {k: v for k, v in kwargs.items() if k not in ("labels", "vectors")}
+            text, image = self.get_embeddings(*args, **inputs)
+            output.logits = output.logits + itc.similarities(text[:, None], image[:, None])[:, 0]
+        return output
+
+    def get_embeddings(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+        """Unit vectors [B, 256] for the texts and for the images of `UniterModel.forward`'s inputs.
+
+        Neither sees the other, so either may be left out; its vectors then mean nothing.
+        """
+        if not self.is_contrastive:
+            raise UniterError(
+                f"{self.name_or_path} cannot embed texts and images apart. "
+                "Finetune it for retrieval with task.contrastive=true."
+            )
+        embeddings = self._embed_apart(PaddedInputs.pack(self.config, *args, **kwargs).batch)
+        return embeddings[:, 0], embeddings[:, 1]
+
+    def embed(self, batch: PackedBatch) -> Embedded:
+        if self.training and (probability := self.settings.get("feature_dropout")):
+            features = dropout(batch.region_features.to(self.dtype), probability)
+            batch = replace(batch, region_features=features)
+        return super().embed(batch)
+
+    def pack_losses(self, pack: Pack) -> dict[str, Tensor]:
+        """An "itc" target is a group of examples, and its labels are their images' ids."""
+        if not (groups := pack.targets.get("itc")):
+            return super().pack_losses(pack)
+        embeddings = self._embed_apart(pack.batch).unflatten(0, groups.labels.shape)
+        return {"itc": (itc.loss(embeddings, groups.labels).sum(1) * groups.real).sum()}
+
+    def pack_outputs(self, pack: Pack) -> dict[str, Tensor]:
+        if not (targets := pack.targets.get("itc")):
+            return super().pack_outputs(pack)
+        embeddings = self._embed_apart(pack.batch)
+        return {"example": targets.labels[targets.real], "output": embeddings[targets.real]}
+
+    def _embed_apart(self, batch: PackedBatch) -> Tensor:
+        """[sequences, 2, itc.WIDTH]"""
+        layout = batch.layout
+        states = self.uniter.encoder(
+            self.embed(batch).states, replace(layout, segments=layout.apart)
+        )
+        return self.itc_output(*self.pool(states, layout))
 
     def embed_text(self, batch: PackedBatch) -> Embedded:
         return Embedded(self.uniter.embed_text(batch), batch.layout, batch.vectors)

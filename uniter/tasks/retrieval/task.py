@@ -1,22 +1,27 @@
-"""Triplet training, with random or mined negatives, and recall over all pairs."""
+"""Training against random or mined negatives, and recall over all pairs or a shortlist."""
 
-import copy
+import logging
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from uniter.data.corpus import Corpus
 from uniter.data.plan import check_has_negatives
 from uniter.data.sequences import Sequences
 from uniter.metrics.retrieval import recalls
+from uniter.settings import Probability
 from uniter.tasks.finetuning.predictions import write_json_lines
 from uniter.tasks.finetuning.task import DownstreamTask, Result, TaskSettings
 from uniter.tasks.packer import Draft, Packer
-from uniter.tasks.retrieval.all_pairs import AllPairs
+from uniter.tasks.retrieval.all_pairs import AllPairs, distinct_images
+from uniter.tasks.retrieval.contrast import Groups, similarities
 from uniter.tasks.retrieval.model import UniterForImageTextRetrieval
+from uniter.tasks.retrieval.shortlist import hard_negatives, rerank
 from uniter.tasks.task import Runner, Step
+
+logger = logging.getLogger(__name__)
 
 LISTED = 10
 
@@ -24,33 +29,51 @@ LISTED = 10
 class RetrievalSettings(TaskSettings):
     """Each true pair trains against `negatives` wrong images and as many wrong captions.
 
-    With `candidates`, those are the model's own favourites among that many random ones.
+    With `candidates`, those are the model's own favourites among that many random ones. With
+    `contrastive`, they are drawn from the step's examples, by the similarity of their embeddings.
+
+    Attributes:
+        group: how many examples are each other's negatives in the contrastive loss.
+        shortlist: how many candidates a contrastive model reranks for each query. 0 means all.
     """
 
     negatives: PositiveInt = 1
     candidates: NonNegativeInt = 0
     validation_images: PositiveInt = 400
+    feature_dropout: Probability = 0.0
+    contrastive: bool = False
+    group: Annotated[int, Field(ge=2)] = 128
+    shortlist: NonNegativeInt = 20
 
     @model_validator(mode="after")
     def _enough_candidates(self) -> Self:
         if 0 < self.candidates < self.negatives:
             raise ValueError("candidates must be 0, or at least negatives.")
+        if self.candidates and self.contrastive:
+            raise ValueError("contrastive mines its own negatives, so leave candidates at 0.")
         return self
 
 
 class Retrieval(DownstreamTask):
+    """`firsts` and `owners` are those of `distinct_images`."""
+
     Settings = RetrievalSettings
     model_class = UniterForImageTextRetrieval
     label_column = None
     needs_encoder = True
+    structure = ("contrastive",)
     metrics = dict.fromkeys(["mean_recall", "image_r@1", "text_r@1"], 1)
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         check_has_negatives(self.corpus)
-        _, self._firsts, self._owners, self._counts = np.unique(
-            self.corpus.image_ids, return_index=True, return_inverse=True, return_counts=True
-        )
+        self.firsts, self.owners = distinct_images(self.corpus)
+        self._counts = np.bincount(self.owners)
+        self._shortlist = self.settings.shortlist if self.settings.contrastive else 0
+
+    def begin(self, examples_per_step: int) -> None:
+        if self.settings.contrastive:
+            self._groups = Groups(self, self.owners, examples_per_step)
 
     def loss_weight(self, examples_per_step: int) -> float:
         """With hard negatives, the original adds the two directions' means."""
@@ -60,64 +83,96 @@ class Retrieval(DownstreamTask):
         return self._triplets(examples, self.negatives(examples, self.settings.negatives, rng))
 
     def step(self, examples: np.ndarray, rng: np.random.Generator, packer: Packer) -> Step:
+        if self.settings.contrastive:
+            return self._contrastive_step(examples, rng, packer)
         if not self.settings.candidates:
             return super().step(examples, rng, packer)
         candidates = self.negatives(examples, self.settings.candidates, rng)
         texts, shown = (side[:, 1:].ravel() for side in _pairs(examples, candidates))
 
         def keep_hardest(runner: Runner) -> Step:
-            scores = self.sweep(
-                runner, lambda i: self.pair_sequences(texts[i], shown[i]), len(texts)
-            )
+            scores = self._joint(runner, texts, shown)
             order = (-scores).reshape(candidates.shape).argsort(axis=2, kind="stable")
             hardest = np.take_along_axis(candidates, order[..., : self.settings.negatives], 2)
             return packer.load(self._triplets(examples, hardest))
 
         return Step(packer.source, [], packer.weights, then=keep_hardest)
 
+    def _contrastive_step(
+        self, examples: np.ndarray, rng: np.random.Generator, packer: Packer
+    ) -> Step:
+        count = self.settings.negatives
+        at_random = self.negatives(examples, count, rng)
+
+        def contrast_and_rank(runner: Runner) -> Step:
+            found = hard_negatives(
+                similarities(self, runner, examples), self.owners[examples], count, rng
+            )
+            negatives = np.where(found < 0, at_random, examples[found])
+            return self._groups.before(packer.load(self._triplets(examples, negatives)), examples)
+
+        return Step(packer.source, [], packer.weights, then=contrast_and_rank)
+
     def for_validation(self) -> Self:
         """A fixed random sample of `validation_images`, with all their captions."""
-        corpus, task = self.corpus, copy.copy(self)
-        images = np.random.default_rng(0).permutation(len(self._firsts))
-        rows = corpus.rows[np.isin(self._owners, images[: self.settings.validation_images])]
-        task.corpus = Corpus(corpus.data, rows, int(corpus.piece_counts.max()))
-        return task
+        corpus = self.corpus
+        images = np.random.default_rng(0).permutation(len(self.firsts))
+        rows = corpus.rows[np.isin(self.owners, images[: self.settings.validation_images])]
+        sample = Corpus(corpus.data, rows, int(corpus.piece_counts.max()))
+        return type(self)(self.settings, self.config, sample, self.share)
+
+    def rankings(
+        self, runner: Runner, scratch: Path | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The scores [images, captions] by which captions rank images, and images rank captions."""
+        pairs = AllPairs(self.corpus, runner, self.share)
+        if not self.settings.contrastive:
+            return (pairs.scores(scratch),) * 2
+        rough = similarities(self, runner, np.arange(len(self.corpus)), self.firsts)
+        if not self._shortlist:
+            return (pairs.scores(scratch) + rough,) * 2
+        logger.info("Reranking a shortlist of %d for each query, not all pairs", self._shortlist)
+        return rerank(rough, lambda i, t: self._joint(runner, t, self.firsts[i]), self._shortlist)
 
     def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
-        pairs = AllPairs(self.corpus, runner, self.share)
-        scores = pairs.scores(scratch)
+        scores, text_scores = self.rankings(runner, scratch)
 
         def write(folder: Path) -> Path:
             ids = np.array(self.corpus.column("id").to_pylist(), object)
-            names = np.array([name for [name] in self.values("images", pairs.firsts)], object)
+            names = np.array([name for [name] in self.values("images", self.firsts)], object)
             by_caption = (
                 {"id": ids[example], "images": names[_best(scores[:, example])].tolist()}
                 for example in self.corpus.rows.argsort()
             )
             by_image = (
                 {"image": name, "captions": ids[_best(row)].tolist()}
-                for name, row in zip(names, scores, strict=True)
+                for name, row in zip(names, text_scores, strict=True)
             )
             write_json_lines(folder / "captions_by_image.jsonl", by_image)
             return write_json_lines(folder / "images_by_caption.jsonl", by_caption)
 
-        return Result(recalls(scores, pairs.owners), write)
+        method = {"shortlist": self._shortlist} if self._shortlist else {}
+        return Result(recalls(scores, self.owners, text_scores) | method, write)
 
     def negatives(self, examples: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
         """[examples, 2, count]: examples whose image, and examples whose caption, is wrong."""
-        own, shape = self._owners[examples, None], (len(examples), count)
-        images = (own + rng.integers(1, len(self._firsts), shape)) % len(self._firsts)
+        own, shape = self.owners[examples, None], (len(examples), count)
+        images = (own + rng.integers(1, len(self.firsts), shape)) % len(self.firsts)
         after_own, others = (
-            self._firsts[own] + self._counts[own],
+            self.firsts[own] + self._counts[own],
             len(self.corpus) - self._counts[own],
         )
         captions = (after_own + rng.integers(others, size=shape)) % len(self.corpus)
-        return np.stack([self._firsts[images], captions], axis=1)
+        return np.stack([self.firsts[images], captions], axis=1)
 
     def _triplets(self, examples: np.ndarray, negatives: np.ndarray) -> Draft:
         texts, shown = _pairs(examples, negatives)
         labels = (texts == shown).astype(np.float32)
         return Draft.per_example(self.pair_sequences(texts.ravel(), shown.ravel()), labels)
+
+    def _joint(self, runner: Runner, texts: np.ndarray, shown: np.ndarray) -> np.ndarray:
+        scores = self.sweep(runner, lambda i: self.pair_sequences(texts[i], shown[i]), len(texts))
+        return scores[:, 0]
 
     def pair_sequences(self, texts: np.ndarray, shown: np.ndarray) -> Sequences:
         return Sequences.of(self.corpus, self.corpus.text(texts), self.corpus.images[shown])

@@ -1,0 +1,41 @@
+"""Image-text contrast: embed a text and an image apart, near each other if they belong together.
+
+UNITER has no such objective. It makes search cheap, since an image is embedded once for all texts.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniter.model.config import UniterConfig
+
+WIDTH = 256
+TEMPERATURE = 0.07
+
+
+class ItcHead(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.text = nn.Linear(config.hidden_size, WIDTH)
+        self.image = nn.Linear(config.hidden_size, WIDTH)
+
+    def forward(self, text: Tensor, image: Tensor) -> Tensor:
+        """Mean states [B, H] each -> unit vectors [B, 2, WIDTH] in float32, the text's first."""
+        return F.normalize(torch.stack([self.text(text), self.image(image)], 1).float(), dim=2)
+
+
+def similarities(texts: Tensor, images: Tensor) -> Tensor:
+    """Embeddings [..., M, WIDTH] and [..., N, WIDTH] -> logits [..., M, N]."""
+    return texts @ images.mT / TEMPERATURE
+
+
+def loss(embeddings: Tensor, image_ids: Tensor) -> Tensor:
+    """[groups, G, 2, WIDTH], [groups, G] -> [groups, G]: InfoNCE in each group, both ways.
+
+    Two captions of one image are not each other's negatives.
+    """
+    logits = similarities(*embeddings.unbind(2))
+    itself = torch.eye(logits.shape[1], dtype=torch.bool, device=logits.device)
+    twins = (image_ids[:, :, None] == image_ids[:, None]) & ~itself
+    logits = logits.masked_fill(twins, -torch.inf)
+    return (logits.logsumexp(1) + logits.logsumexp(2)) / 2 - logits.diagonal(dim1=1, dim2=2)

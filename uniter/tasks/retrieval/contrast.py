@@ -1,0 +1,54 @@
+"""The contrastive part of retrieval: its packs, and the similarities of a corpus's examples."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from uniter.errors import UniterError
+from uniter.objectives import itc
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.packer import Draft, Packer
+from uniter.tasks.task import Runner, Step
+
+
+class Groups:
+    """A group stays in one pack, so its negatives are the same on any number of ranks."""
+
+    def __init__(self, task: DownstreamTask, owners: np.ndarray, examples_per_step: int) -> None:
+        self._task, self._owners = task, owners
+        self._size = min(task.settings.group, examples_per_step)
+        if examples_per_step % self._size or self._size < 2:
+            raise UniterError(
+                f"Make examples_per_step a multiple of task.group, which is {task.settings.group}."
+            )
+
+        def sample(number: int) -> Draft:
+            rng = np.random.default_rng(number)
+            return self._draft(rng.integers(len(owners), size=examples_per_step))
+
+        self._packer = Packer("a contrastive group", {"itc": 1.0}, task.share)
+        self._packer.fix_shapes(sample, task.longest())
+
+    def before(self, step: Step, examples: np.ndarray) -> Step:
+        """`step`, which has one target for each of `examples`, with their groups' packs first."""
+        own = self._packer.load(self._draft(examples))
+        return replace(
+            step,
+            packs=own.packs + step.packs,
+            weights=own.weights | step.weights,
+            tokens=own.tokens + step.tokens,
+        )
+
+    def _draft(self, examples: np.ndarray) -> Draft:
+        image_ids = self._owners[examples].reshape(-1, self._size)
+        return Draft.per_example(self._task.sequences(examples), image_ids)
+
+
+def similarities(
+    task: DownstreamTask, runner: Runner, examples: np.ndarray, shown: np.ndarray | slice = np.s_[:]
+) -> np.ndarray:
+    """[images, texts], for the texts of `examples` and the images of `examples[shown]`."""
+    found = task.sweep(runner, lambda i: task.sequences(examples[i]), len(examples), "itc")
+    texts, images = torch.from_numpy(found[:, 0]), torch.from_numpy(found[shown, 1])
+    return itc.similarities(images, texts).numpy()
