@@ -1,20 +1,20 @@
 #!/usr/bin/env bash
-# Image-text retrieval on Flickr8k: zero-shot, and finetuned with and without pretraining.
+# Image-text retrieval on Flickr8k, from the photos to the test scores of a model that can search.
 #
-#   finetune/flickr8k_retrieval.sh FLICKR8K FLICKR8K_WORK WORK [key=value ...]
+#   finetune/flickr8k_retrieval.sh FLICKR8K WORK [key=value ...]
 #
-# The first two are the folders that pretrain/flickr8k.sh was given.
+# FLICKR8K holds images/, Flickr8k.token.txt and the three Flickr_8k.*Images.txt lists.
+# Run it again after an interruption, and it goes on where it stopped.
 set -euo pipefail
 
-source=${1:?give the Flickr8k folder} flickr=${2:?give the Flickr8k run} work=${3:?give a folder}
-shift 3
+source=${1:?give the Flickr8k folder} work=${2:?give a folder to work in}
+shift 2
 
-# All photos this time, so that the test split is the official thousand.
+uniter extract "$source/images" --out "$work/features" --detector dino
 uniter import flickr "$source/Flickr8k.token.txt" --out "$work/examples"
+uniter finetune flickr8k output="$work/run" \
+    data.examples="$work/examples" data.features="$work/features" "$@"
 
-echo "Test scores, zero-shot:"
-uniter evaluate "$flickr/pretrain/model" --task retrieval \
-    --examples "$work/examples" --features "$flickr/features" --out "$work/zero-shot"
-
-"$(dirname "$0")/compare_starts.sh" flickr8k "$work/examples" "$flickr/features" \
-    "$flickr/pretrain/model" "$work" "$@"
+# Add --shortlist 0 to score all five million pairs.
+uniter evaluate "$work/run/model" --examples "$work/examples" --features "$work/features" \
+    --out "$work/run/test"

@@ -1,17 +1,22 @@
-# A tiny model for Flickr8k retrieval. finetune/flickr8k_retrieval.sh prepares the data.
-output: runs/flickr8k/finetune
-task: {name: retrieval, validation_images: 100}
-steps: 2000
-examples_per_step: 48
-validate_every: 500
-save_every: 1000
+# A tiny model that searches Flickr8k. finetune/flickr8k_retrieval.sh prepares the data.
+output: runs/flickr8k-retrieval/run
+task:
+  name: retrieval
+  contrastive: true
+  group: 256
+  feature_dropout: 0.1
+  validation_images: 1000
+steps: 585 # five epochs
+examples_per_step: 256
+validate_every: 0
+save_every: 200
 model:
   preset: tiny
 optimizer:
-  learning_rate: 3.0e-4
-  head_multiplier: 1
+  learning_rate: 2.0e-3
   warmup: 0.1
+  weight_decay: 0.1
   max_grad_norm: 2
 data:
-  examples: runs/flickr8k/examples
-  features: runs/flickr8k/features
+  examples: runs/flickr8k-retrieval/examples
+  features: runs/flickr8k-retrieval/features

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--detector",
         default="detr",
         metavar="NAME",
-        help="detr (the default), grid, detectron2, detectron2-imagenet or visual-genome",
+        help="detr (the default), grid, dino, detectron2, detectron2-imagenet or visual-genome",
     )
     add("--weights", metavar="FILE", help=".pth, .pkl or .safetensors, or a hub id")
     add("--config", metavar="YAML", help="for detectron2: a file, or a name in its model zoo")

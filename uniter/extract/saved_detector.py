@@ -59,7 +59,8 @@ def rebuild_detector(
 
 
 def _is_safe(saved: Identity) -> bool:
-    """Of a hub id, only safetensors are read; but DETR's config also says what else to load."""
+    """Of a hub id, only safetensors are read; but transformers' configs can name code to load."""
     path = Path(saved.weights)
     is_hub_id = HUB_ID.fullmatch(saved.weights) and path.suffix not in READERS and not path.exists()
-    return bool(is_hub_id) and (saved.name != "detr" or saved.weights.startswith("facebook/"))
+    has_config = saved.name in ("detr", "dino")
+    return bool(is_hub_id) and (not has_config or saved.weights.startswith("facebook/"))

@@ -11,6 +11,7 @@ from uniter.extract.detectors.base import Detector
 DETECTORS = {
     "detr": "detr:Detr",
     "grid": "grid:Grid",
+    "dino": "dino:Dino",
     "detectron2": "faster_rcnn:FasterRcnn",
     "detectron2-imagenet": "detectron2_imagenet:Detectron2ImageNet",
     "visual-genome": "visual_genome:VisualGenome",

@@ -48,7 +48,8 @@ class Detections(NamedTuple):
 
     def to_regions(self, image: Resized) -> Regions:
         features, boxes, confidences, soft_labels = (array.cpu().numpy() for array in self)
-        return Regions(features, boxes, confidences, soft_labels, image.width, image.height)
+        classes = soft_labels if soft_labels.size else None
+        return Regions(features, boxes, confidences, classes, image.width, image.height)
 
 
 class Detector(ABC):

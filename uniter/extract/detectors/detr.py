@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torchvision.ops import box_convert, generalized_box_iou
 from transformers import DetrForObjectDetection
 
-from uniter.errors import UniterError
 from uniter.extract.box_rule import BoxRule, nms_confidences
 from uniter.extract.detectors.base import (
     WHOLE_IMAGE,
@@ -21,7 +20,7 @@ from uniter.extract.detectors.base import (
 )
 from uniter.extract.detectors.imagenet import standardize
 from uniter.extract.runtime import Runtime
-from uniter.extract.weights import identify
+from uniter.extract.weights import identify, load_pretrained
 
 # In pixels of the scaled image, as in the bottom-up attention detector.
 MIN_BOX_SIDE = 16
@@ -57,7 +56,11 @@ class Detr(Detector):
     ) -> None:
         super().__init__(image_size, runtime)
         self.identity = {"name": "detr", "weights": identify(weights), "image_size": image_size}
-        self.network = self.runtime.tune(_load(weights))
+        # On a CPU, eager attention is faster than SDPA for so few tokens.
+        network = load_pretrained(
+            _Network, weights, "a DETR object detector", attn_implementation={"": "eager"}
+        )
+        self.network = self.runtime.tune(network)
         self.feature_size = self.network.model.input_projection.in_channels
         self.num_classes = self.network.class_labels_classifier.out_features
         self.num_proposals = 1 + self.network.config.num_queries
@@ -102,19 +105,3 @@ class Detr(Detector):
                 strict=True,
             )
         ]
-
-
-def _load(weights: Path | str) -> DetrForObjectDetection:
-    loaded: Any = _Network.from_pretrained(
-        weights,
-        use_safetensors=True,
-        attn_implementation={"": "eager"},  # On a CPU, faster than SDPA for so few tokens.
-        output_loading_info=True,
-    )
-    network, report = loaded
-    if misfits := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise UniterError(
-            f"{len(misfits)} tensors are missing from {weights} or unexpected there, such as "
-            f"{misfits[0]}. Give the weights of a DETR object detector."
-        )
-    return network

@@ -12,7 +12,7 @@ from uniter.extract.detectors.base import WHOLE_IMAGE, Detections, Detector, mea
 from uniter.extract.detectors.grid import BOXES
 from uniter.extract.detectors.imagenet import standardize
 from uniter.extract.runtime import Runtime
-from uniter.extract.weights import identify
+from uniter.extract.weights import identify, load_pretrained
 
 
 class Dino(Detector):
@@ -32,7 +32,9 @@ class Dino(Detector):
     ) -> None:
         super().__init__(image_size, runtime)
         self.identity = {"name": "dino", "weights": identify(weights), "image_size": image_size}
-        self.network = Dinov2Model.from_pretrained(weights).to(self.runtime.device).eval()
+        self.network = (
+            load_pretrained(Dinov2Model, weights, "DINOv2").to(self.runtime.device).eval()
+        )
         self.feature_size = self.network.config.hidden_size
         self.side_multiple = self.network.config.patch_size
 
@@ -42,7 +44,9 @@ class Dino(Detector):
     def describe(self, pixels: Tensor, boxes: Sequence[Tensor]) -> list[Detections]:
         with self.runtime.autocast():
             states = self.network(standardize(pixels)).last_hidden_state.float()
-        maps = states[:, 1:].mT.unflatten(2, [side // self.side_multiple for side in pixels.shape[2:]])
+        maps = states[:, 1:].mT.unflatten(
+            2, [side // self.side_multiple for side in pixels.shape[2:]]
+        )
         found = []
         for own, whole, means in zip(boxes, states[:, 0], mean_pool(maps, boxes), strict=True):
             is_whole = (own == own.new_tensor(WHOLE_IMAGE)).all(1, keepdim=True)
