@@ -5,11 +5,11 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from uniter.batch import Capacity, Layout, PackedBatch, Vectors, padded, ranges
 from uniter.data.corpus import Corpus, Text
+from uniter.data.joining import join_rows
 from uniter.data.store.format import DTYPES
 from uniter.data.store.union import StoreUnion
 
@@ -122,15 +122,8 @@ class Sequences:
         return self.store.views(name, self.images.ravel())
 
     def _join(self, name: str, parts: list[np.ndarray], rows: int) -> Tensor:
-        shape, dtype = self.store.manifest.shapes(rows)[name], np.dtype(DTYPES[name]).name
-        # Page-locked from the start, so that the way to a GPU takes no second copy.
-        pinned = torch.cuda.is_initialized()
-        joined = torch.empty(shape, dtype=getattr(torch, dtype), pin_memory=pinned)
-        array, filled = joined.numpy(), sum(map(len, parts))
-        if parts:
-            np.concatenate(parts, out=array[:filled])
-        array[filled:] = 0
-        return joined
+        shape = self.store.manifest.shapes(rows)[name]
+        return join_rows(parts, shape, np.dtype(DTYPES[name]))
 
 
 def span(counts: np.ndarray, which: slice) -> slice:
