@@ -40,15 +40,15 @@ class Segments:
 
     Attributes:
         offsets: [segments + 1] int32, where each run starts. Runs may be empty.
-        lengths: [segments], on the host.
+        lengths: [segments]. Like `real` it is on the host, where a CUDA graph cannot see it.
         longest: a bound on the lengths, fixed by the capacity.
         real: how many of the runs are not the pack's padding.
     """
 
     offsets: Tensor
-    lengths: np.ndarray
+    lengths: np.ndarray = field(compare=False)
     longest: int
-    real: int
+    real: int = field(compare=False)
 
     def without_padding(self) -> Self:
         real = self.real
@@ -190,6 +190,18 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
         return item
 
     return visit(value)
+
+
+def tensors_of(value: Any) -> list[Tensor]:
+    """Those that `map_tensors` visits, in its order."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
 
 
 def to_device(value: T, device: torch.device | str) -> T:

@@ -28,11 +28,21 @@ class AddAndNorm(nn.Module):
     def forward(self, update: Tensor, residual: Tensor) -> Tensor:
         return self.LayerNorm(self.dropout(self.dense(update)) + residual)
 
+    def fused(self, update: Tensor, residual: Tensor) -> Tensor:
+        from uniter.ops.kernels.norm import dropout_add_norm
+
+        dense, norm = self.dense, self.LayerNorm
+        update, probability = F.linear(update, dense.weight), self.dropout.p * self.training
+        return dropout_add_norm(
+            update, dense.bias, residual, norm.weight, norm.bias, norm.eps, probability
+        )
+
 
 class Block(nn.Module):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.heads = config.num_attention_heads
+        self.uses_kernels = False
         self.attention_dropout = config.attention_probs_dropout_prob
         self.qkv = nn.Linear(config.hidden_size, 3 * config.hidden_size)
         self.attention_output = AddAndNorm(config.hidden_size, config)
@@ -46,8 +56,17 @@ class Block(nn.Module):
         context = attention(qkv, self.attention_dropout if self.training else 0.0).flatten(1)
         if rows is not None:
             context, states = context.index_select(0, rows), states.index_select(0, rows)
+        if self.uses_kernels:
+            return self._finish_fused(context, states)
         states = self.attention_output(context, states)
         return self.output(self.activation(self.intermediate(states)), states)
+
+    def _finish_fused(self, context: Tensor, states: Tensor) -> Tensor:
+        from uniter.ops.kernels.gelu import bias_gelu
+
+        states = self.attention_output.fused(context, states)
+        inner = bias_gelu(F.linear(states, self.intermediate.weight), self.intermediate.bias)
+        return self.output.fused(inner, states)
 
 
 class Encoder(nn.Module):
@@ -60,7 +79,7 @@ class Encoder(nn.Module):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.heads, self.head_size = config.num_attention_heads, config.head_size
-        self.is_compiled = False
+        self.is_compiled = self.uses_kernels = False
         self.gradient_checkpointing = False
         self._gradient_checkpointing_func = partial(checkpoint, use_reentrant=False)
         self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
@@ -72,7 +91,9 @@ class Encoder(nn.Module):
         if states.is_cpu and segments.real and not self.is_compiled:
             segments = segments.without_padding()
             states = states[: segments.lengths.sum()]
-        attention = prepare_attention(segments, self.heads, self.head_size, states.dtype)
+        attention = prepare_attention(
+            segments, self.heads, self.head_size, states.dtype, self.uses_kernels
+        )
         *blocks, last = self.layer
         for block in blocks:
             states = self._run(block, states, attention)
@@ -86,6 +107,11 @@ class Encoder(nn.Module):
         if self.gradient_checkpointing and self.training and torch.is_grad_enabled():
             return self._gradient_checkpointing_func(block, *arguments)
         return block(*arguments)
+
+    def use_kernels(self) -> None:
+        """Switch to the Triton kernels, which the device and the model's sizes must fit."""
+        for module in self, *self.layer:
+            module.uses_kernels = True  # type: ignore[assignment]
 
     def compile_blocks(self) -> None:
         """Compile in place. All blocks share one compilation for each size of pack."""

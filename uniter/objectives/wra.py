@@ -7,6 +7,7 @@ from torch import Tensor
 
 from uniter.batch import Layout
 from uniter.ops.ipot import ipot
+from uniter.ops.kernels import ipot_fits
 
 WEIGHT = 0.1
 
@@ -22,12 +23,15 @@ def costs(states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
     return 1 - words @ regions.mT, is_word, is_region
 
 
-def distances(states: Tensor, layout: Layout) -> Tensor:
-    """[tokens, H] -> [sequences]."""
+def distances(states: Tensor, layout: Layout, kernels: bool = False) -> Tensor:
+    """[tokens, H] -> [sequences]. `kernels` says whether Triton's IPOT may run."""
+    solve = ipot
+    if kernels and ipot_fits(layout.capacity.longest_text, layout.capacity.longest_regions):
+        from uniter.ops.kernels.ipot import ipot as solve
     # IPOT multiplies fifty times over, which half precision does not survive.
     with torch.autocast(states.device.type, enabled=False):
         cost, is_word, is_region = costs(states.float(), layout)
-        return (cost * ipot(cost, is_word, is_region)).sum((1, 2))
+        return (cost * solve(cost, is_word, is_region)).sum((1, 2))
 
 
 def loss(distances: Tensor, matches: Tensor) -> Tensor:

@@ -19,15 +19,19 @@ Attention = Callable[[Tensor, float], Tensor]
 
 
 def prepare_attention(
-    segments: Segments, heads: int, head_size: int, dtype: torch.dtype
+    segments: Segments, heads: int, head_size: int, dtype: torch.dtype, kernels: bool = False
 ) -> Attention:
+    if kernels:
+        from uniter.ops.kernels.attention import ShortAttention
+
+        return ShortAttention(segments)
     if attention_path(segments.offsets.device, dtype, head_size) == "flash":
         return FlashAttention(segments)
     return GroupedAttention(segments, heads)
 
 
 def attention_path(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    """The name of the implementation that `prepare_attention` picks."""
+    """The library implementation that `prepare_attention` picks."""
     flash = (
         device.type == "cuda"
         and dtype in (torch.bfloat16, torch.float16)

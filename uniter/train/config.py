@@ -90,6 +90,8 @@ class TrainConfig(Section):
     precision: Precision | None = None
     tokens_per_pack: PositiveInt = TOKENS_PER_PACK
     compile: bool | None = None
+    kernels: bool = False
+    graphs: bool = False
     activation_checkpointing: bool = False
     deepspeed: str = "zero1"
     log_every: PositiveInt = 50
@@ -102,7 +104,8 @@ class TrainConfig(Section):
 
     def recipe(self) -> dict[str, Any]:
         """The settings that decide what is computed, by dotted key. The rest decide only how."""
-        how = {"output", "precision", "tokens_per_pack", "compile", "activation_checkpointing"}
+        how = {"output", "precision", "tokens_per_pack", "activation_checkpointing"}
+        how |= {"compile", "kernels", "graphs"}
         how |= {"deepspeed", "log_every", "validate_every", "save_every", "keep_checkpoints"}
         return dict(_dotted(self.model_dump(mode="json", exclude=how)))
 

@@ -1,6 +1,7 @@
 """The training loop, for every task and every engine."""
 
 import logging
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,9 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from uniter.batch import to_device
 from uniter.data.prefetch import prefetch
 from uniter.errors import Stopped
-from uniter.model.encoder import Encoder
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.ops.attention import attention_path
 from uniter.tasks.task import Step, Task
 from uniter.train import signals
 from uniter.train.best import Best
@@ -22,19 +21,26 @@ from uniter.train.config import TrainConfig
 from uniter.train.engine import Engine, TrainingState, World, build_engine
 from uniter.train.log import RunLog
 from uniter.train.output import Output
+from uniter.train.paths import Paths
 from uniter.train.saver import Saver
 
 logger = logging.getLogger(__name__)
 
 
-def train(
+def train(*arguments: Any) -> None:
+    """`take_steps`, to its end."""
+    for _ in take_steps(*arguments):
+        pass
+
+
+def take_steps(
     config: TrainConfig,
     world: World,
     model: UniterPreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
     task: Task,
-) -> None:
-    """Train from the newest checkpoint, if there is one, and save `OUTPUT/model`.
+) -> Iterator[Step]:
+    """Train from the newest checkpoint, if any, yielding each step, and save `OUTPUT/model`.
 
     On SIGTERM or SIGUSR1 to any rank, this saves a checkpoint and raises `Stopped` on all of them.
     """
@@ -49,7 +55,7 @@ def train(
         best = Best(output.best, engine, saver)
         with signals.while_training():
             with RunLog(world, output.folder, progress, config.steps) as log:
-                _Loop(config, task, engine, checkpoints, best, log, progress).run()
+                yield from _Loop(config, task, engine, checkpoints, best, log, progress).run()
             best.publish(output.model, config.steps)
     logger.info("Saved the model in %s", output.model)
 
@@ -64,7 +70,7 @@ class _Loop:
     log: RunLog
     progress: Progress
 
-    def run(self) -> None:
+    def run(self) -> Iterator[Step]:
         config, done = self.config, self.progress.step
         steps = prefetch(self.task.step, range(done, config.steps), self.engine.world.device)
         try:
@@ -77,6 +83,7 @@ class _Loop:
                 self._validate_if_owed()
                 if _due(number, config.save_every):
                     self._save()
+                yield step
         except Stopped:
             self._save()
             logger.warning(
@@ -133,13 +140,6 @@ def schedule(config: TrainConfig, number: int, stages: int = 1) -> tuple[float, 
     return config.optimizer.learning_rate * share, stage
 
 
-def should_compile(config: TrainConfig, world: World) -> bool:
-    """By default only on a GPU, and not under ZeRO-3, whose hooks would cut every block apart."""
-    if config.compile is None:
-        return world.device.type == "cuda" and world.zero_stage != 3
-    return config.compile
-
-
 def _start(
     config: TrainConfig,
     world: World,
@@ -153,22 +153,16 @@ def _start(
     engine = build_engine(world, model, config.optimizer)
     if state:
         engine.restore(state)
-    encoders = [module for module in model.modules() if isinstance(module, Encoder)]
-    for encoder in encoders:
-        encoder.gradient_checkpointing = config.activation_checkpointing
-    if compiled := bool(encoders) and should_compile(config, world):
-        encoders[0].compile_blocks()
-
-    attention = attention_path(world.device, world.dtype, model.config.head_size)
-    output.write_record(world, {"attention": attention, "compiled": compiled})
-    blocks = f"{attention} attention and {'compiled' if compiled else 'eager'} blocks"
+    paths = Paths.choose(config, world, model.config)
+    paths.apply(config, engine)
+    output.write_record(world, paths._asdict())
     logger.info(
         "Training on %d x %s in %s, %s, with %s",
         world.size,
         world.device.type,
         world.precision,
         f"under ZeRO-{world.zero_stage}" if world.zero_stage else "without DeepSpeed",
-        blocks if encoders else "no encoder",
+        paths,
     )
     return engine
 

@@ -13,13 +13,13 @@ from uniter.ops.precision import Precision
 from uniter.tasks import vcr
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
-from uniter.tasks.registry import TASKS, trained_task
+from uniter.tasks.registry import PRETRAINING, TASKS, trained_task
 from uniter.tasks.task import Share
 from uniter.train.config import TOKENS_PER_PACK, ModelSettings
 from uniter.train.engine import World
+from uniter.train.paths import fits_kernels, warn_unavailable
 from uniter.train.start import build_model, load_start, room_for_wordpieces
 
-PRETRAINING = "pretraining"
 CPU_TOKENS_PER_PACK = 4096  # a pack's activations then stay in the cache
 
 
@@ -29,6 +29,8 @@ class SavedModel:
         model: a folder, a hub id, or a file of the original code.
         features: none for a model of ready vectors, and for VCR up to two.
         task: by default the model's own. A pretrained model can also do "retrieval", zero-shot.
+        shortlist: for a contrastive retrieval model, in place of its own. 0 scores all pairs.
+        kernels: as in a run's config.
 
     Attributes:
         task: on this split. None for pretraining.
@@ -44,6 +46,8 @@ class SavedModel:
         tokenizer: str | None = None,
         precision: Precision | None = None,
         allow_other_detector: bool = False,
+        shortlist: int | None = None,
+        kernels: bool = False,
     ) -> None:
         stores = [features] if isinstance(features, str | Path) else features or []
         settings = ModelSettings(
@@ -60,6 +64,15 @@ class SavedModel:
             able = [PRETRAINING, "retrieval"] if checkpoint.has("itm_output") else []
         if name not in able:
             raise UniterError(f"{model} has no trained head for {name}. Train one first.")
+
+        stored = (checkpoint.config.task or {}) | {"name": name}
+        if shortlist is not None:
+            if shortlist < 0 or (shortlist and not stored.get("contrastive")):
+                raise UniterError(
+                    "A shortlist is a number from 0 up, and needs a retrieval model that was "
+                    "finetuned with task.contrastive=true."
+                )
+            stored["shortlist"] = shortlist
 
         model_class: type[UniterPreTrainedModel] = UniterForPreTraining
         needs = Needs()
@@ -80,12 +93,19 @@ class SavedModel:
 
         self.model = build_model(model_class, checkpoint, vocabulary, settings, data.store.stores)
         self.runner = self.world.runner(self.model.to(self.world.device, self.world.dtype))
-        tokens = CPU_TOKENS_PER_PACK if self.world.device.type == "cpu" else TOKENS_PER_PACK
-        self.share = Share(self.world.rank, self.world.size, tokens)
+        if kernels and fits_kernels(self.world, self.model.config):
+            self.model.uniter.encoder.use_kernels()
+        elif kernels:
+            warn_unavailable("kernels")
+        self.share = scoring_share(self.world)
         self.task: DownstreamTask | None = None
         if task_class:
-            stored = (checkpoint.config.task or {}) | {"name": name}
             known = {key: stored[key] for key in stored.keys() & task_class.Settings.model_fields}
             self.task = task_class(
                 task_class.Settings(**known), self.model.config, self.corpus, self.share
             )
+
+
+def scoring_share(world: World) -> Share:
+    tokens = CPU_TOKENS_PER_PACK if world.device.type == "cpu" else TOKENS_PER_PACK
+    return Share(world.rank, world.size, tokens)

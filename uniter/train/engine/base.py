@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.task import Runner, Step
+from uniter.tasks.task import Pack, Runner, Step
 from uniter.train.config import OptimizerSettings
+from uniter.train.engine.capture import CudaGraphs, Recorder, Replayed
 from uniter.train.engine.world import World
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -54,6 +55,23 @@ class TrainingState:
     good_steps: int | None = None
 
 
+@dataclass(frozen=True)
+class MicroStep:
+    """All that one pack's forward and backward passes depend on, besides the weights.
+
+    Attributes:
+        targets: of the whole step. Like `loss_scale` it is a tensor, for a graph to see it change.
+    """
+
+    pack: Pack
+    weights: dict[str, float]
+    targets: Tensor
+    loss_scale: Tensor
+    first: bool
+    last: bool
+    stage: int
+
+
 class Group(NamedTuple):
     parameters: dict[str, nn.Parameter]
     weight_decay: float
@@ -66,6 +84,8 @@ class Engine(ABC):
     """
 
     optimizer: torch.optim.AdamW
+    uses_kernels = False
+    _replayed: Replayed[MicroStep, Tensors] | None = None
 
     def __init__(
         self, world: World, model: UniterPreTrainedModel, settings: OptimizerSettings
@@ -92,14 +112,25 @@ class Engine(ABC):
             group["lr"] = learning_rate * rate if own == stage else 0.0
         means: Tensors = {}
         scale = self._scale_on_device()
+        targets = torch.full_like(scale, step.targets)
         for number, pack in enumerate(step.packs):
-            losses = {k: v / step.targets for k, v in self._call("pack_losses", pack).items()}
-            loss = torch.stack([step.weights[name] * losses[name] for name in losses]).sum()
-            # An infinite loss can have a finite gradient, and engines look only at the gradient.
-            loss = loss * (loss.detach() * 0 + 1)
-            self._backward(loss, first=number == 0, last=number == len(step.packs) - 1)
-            means = {name: means.get(name, 0) + value.detach() for name, value in losses.items()}
+            first, last = number == 0, number == len(step.packs) - 1
+            micro = MicroStep(pack, step.weights, targets, scale, first, last, stage)
+            for name, value in (self._replayed or self._micro_step)(micro).items():
+                means[name] = means[name] + value if name in means else value
         return Report(means, self._update(), scale)
+
+    def use_graphs(self, recorder: Recorder | None = None) -> None:
+        """Replay micro-steps as CUDA graphs. Nothing in them may depend on the host."""
+        self._replayed = Replayed(self._micro_step, recorder or CudaGraphs(self.world.device))
+
+    def _micro_step(self, micro: MicroStep) -> Tensors:
+        """From a pack to its gradients, in one call that never waits for the device."""
+        losses = {k: v / micro.targets for k, v in self._call("pack_losses", micro.pack).items()}
+        loss = torch.stack([micro.weights[name] * losses[name] for name in losses]).sum()
+        # An infinite loss can have a finite gradient, and engines look only at the gradient.
+        self._backward(loss * (loss.detach() * 0 + 1), micro)
+        return {name: value.detach() for name, value in losses.items()}
 
     @property
     def runner(self) -> Runner:
@@ -176,7 +207,7 @@ class Engine(ABC):
     def _start(self, groups: list[Group], weights: Tensors) -> None: ...
 
     @abstractmethod
-    def _backward(self, loss: Tensor, first: bool, last: bool) -> None: ...
+    def _backward(self, loss: Tensor, micro: MicroStep) -> None: ...
 
     @abstractmethod
     def _update(self) -> Tensor:

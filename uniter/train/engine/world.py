@@ -1,9 +1,10 @@
 """The processes of a run. A launcher turns DeepSpeed on; without one there is a single device."""
 
+import copy
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, PartialState
@@ -40,7 +41,6 @@ class World:
     def __init__(self, precision: Precision | None = None, deepspeed: str = "zero1") -> None:
         on_cpu = not torch.cuda.is_available()
         self.precision = precision or native_precision(torch.device("cpu" if on_cpu else "cuda"))
-        self.dtype = DTYPES[self.precision]
         self.zero_stage: int | None = None
         self._lifeline: Lifeline | None = None
         zero = _read_deepspeed_config(deepspeed)
@@ -59,6 +59,16 @@ class World:
                 f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but {self.size} processes joined. "
                 "Start the run with `deepspeed --module uniter ...`."
             )
+
+    def without_deepspeed(self, precision: Precision | None = None) -> Self:
+        """The same single device for a plain engine, which benchmarks run beside another."""
+        world = copy.copy(self)
+        world.zero_stage, world.precision = None, precision or self.precision
+        return world
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[self.precision]
 
     def sum(self, values: Tensor) -> Tensor:
         return self.accelerator.reduce(values, "sum")

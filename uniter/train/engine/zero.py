@@ -10,7 +10,14 @@ from deepspeed import utils as zero
 from torch import Tensor, nn
 
 from uniter.train.engine import flat
-from uniter.train.engine.base import GROWTH_INTERVAL, INITIAL_LOSS_SCALE, Engine, Group, Tensors
+from uniter.train.engine.base import (
+    GROWTH_INTERVAL,
+    INITIAL_LOSS_SCALE,
+    Engine,
+    Group,
+    MicroStep,
+    Tensors,
+)
 
 
 class ZeroEngine(Engine):
@@ -91,11 +98,13 @@ class FlatZeroEngine(ZeroEngine):
         # Its masters came from the half-precision copy.
         self._write(None, weights)
 
-    def _backward(self, loss: Tensor, first: bool, last: bool) -> None:
+    def _backward(self, loss: Tensor, micro: MicroStep) -> None:
         # DeepSpeed averages over ranks, where we want their sum.
-        flat.backward(loss * (self.world.size * self.loss_scale), self._groups, first)
-        if last:
-            self._deepspeed_backward(self._engine([g.gradient for g in self._groups]), last=True)
+        flat.backward(loss * (self.world.size * micro.loss_scale), self._groups, micro.first)
+
+    def _update(self) -> Tensor:
+        self._deepspeed_backward(self._engine([g.gradient for g in self._groups]), last=True)
+        return super()._update()
 
     def _read(self, moment: str | None) -> Tensors:
         tensors: Tensors = {}
@@ -123,8 +132,8 @@ class Zero3Engine(ZeroEngine):
     def _call(self, method: str, *arguments: Any) -> Any:
         return self._engine(method, *arguments)
 
-    def _backward(self, loss: Tensor, first: bool, last: bool) -> None:
-        self._deepspeed_backward(loss * self.world.size, last)
+    def _backward(self, loss: Tensor, micro: MicroStep) -> None:
+        self._deepspeed_backward(loss * self.world.size, micro.last)
 
     def _read(self, moment: str | None) -> Tensors:
         return {

@@ -1,0 +1,166 @@
+"""Recorded steps and fused kernels train as the plain path does."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from tests.runs import log_lines, pretrain
+from uniter.batch import Layout, map_tensors, tensors_of
+from uniter.files import read_json
+from uniter.train.config import FinetuneConfig, PretrainConfig
+from uniter.train.config_file import load_config
+from uniter.train.engine import World, build_engine
+from uniter.train.engine.capture import Replayed
+from uniter.train.finetune import build_finetuning
+from uniter.train.pretrain import build_pretraining
+
+
+class Traces:
+    """A CPU's stand-in for CUDA graphs. It keeps the operators of one call with their arguments, so
+    a replay misses whatever the host decided, and recording fails on any read of a tensor's value.
+    """
+
+    def __init__(self, written=()):
+        self.written, self.recordings, self.replays = written, 0, 0
+
+    def rehearse(self, work):
+        return work()
+
+    def record(self, work):
+        before, generator = [tensor.clone() for tensor in self.written], torch.get_rng_state()
+        trace = make_fx(work)()
+        for tensor, values in zip(self.written, before, strict=True):
+            tensor.copy_(values)
+        torch.set_rng_state(generator)
+        self.recordings += 1
+
+        def replay():
+            self.replays += 1
+            with torch.no_grad():
+                return trace()
+
+        return replay
+
+
+def attention_from_offsets(segments, *_):
+    """Like the GPU's, it knows a pack only by tensors."""
+
+    def attend(qkv, probability):
+        owners = torch.searchsorted(segments.offsets, torch.arange(len(qkv)), right=True)
+        query, key, value = qkv.permute(1, 2, 0, 3)
+        mask = owners[:, None] == owners
+        return F.scaled_dot_product_attention(query, key, value, mask, probability).transpose(0, 1)
+
+    return attend
+
+
+def assert_replays_train_alike(model, task, config, steps):
+    world = World("fp32")
+    model.uniter.encoder.is_compiled = True  # so that a CPU keeps the padding, as a GPU does
+    plain, recorded = (build_engine(world, copy.deepcopy(model), config.optimizer) for _ in "ab")
+    recorder = Traces([group.gradient for group in recorded._groups])
+    recorded.use_graphs(recorder)
+    for number in range(steps):
+        step, reports = task.step(number), []
+        step = step.then(plain.runner) if step.then else step
+        for engine in plain, recorded:
+            torch.manual_seed(number)
+            reports.append(tuple(engine.step(step, 1e-3)))
+        torch.testing.assert_close(*reports)
+    torch.testing.assert_close(plain.weights(), recorded.weights())
+    assert recorder.replays > recorder.recordings > 0
+
+
+@pytest.fixture
+def like_a_gpu(monkeypatch):
+    if torch.cuda.is_available():
+        pytest.skip("real graphs are tested here instead")
+    monkeypatch.setattr("uniter.model.encoder.prepare_attention", attention_from_offsets)
+
+
+def test_every_objective_can_be_recorded(small_config, like_a_gpu):
+    overrides = ["output=unused", "model.dropout=0.1", "steps=16"]
+    config = load_config(PretrainConfig, small_config, overrides)
+    model, _, task = build_pretraining(config, World("fp32"))
+    assert_replays_train_alike(model, task, config, config.steps)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "vqa tokens_per_pack=30",
+        "nlvr2",
+        "vcr",
+        "referring",
+        "retrieval task.contrastive=true task.group=4",
+        "classification fusion.name=gmu",
+    ],
+)
+def test_finetuning_can_be_recorded(problems, like_a_gpu, case):
+    name, *overrides = case.split()
+    overrides += ["output=unused", "examples_per_step=8"]
+    config = load_config(FinetuneConfig, problems.config(name), overrides)
+    model, _, task = build_finetuning(config, World("fp32"))
+    assert_replays_train_alike(model, task, config, 4)
+
+
+def test_a_recording_cannot_read_what_only_the_host_knows():
+    layout = Layout.of(np.array([2, 3]), np.array([1, 1]))
+    peek = Replayed(lambda given: given.starts + given.segments.real, Traces())
+    peek(layout)
+    with pytest.raises(TypeError, match="NoneType"):
+        peek(layout)
+
+
+def test_a_replay_takes_new_values_and_another_shape_gets_its_own_recording():
+    recorder = Traces()
+    doubled = Replayed(lambda given: [2 * each for each in tensors_of(given)], recorder)
+    small, large = (Layout.of(np.array(n), np.array(n)) for n in ([2, 3], [2, 3, 4]))
+    other = map_tensors(lambda tensor: tensor + 1, small)
+    for layout in small, large, small, other, large, small:
+        torch.testing.assert_close(doubled(layout), [2 * each for each in tensors_of(layout)])
+    assert (recorder.recordings, recorder.replays) == (2, 4)
+
+
+def test_the_log_says_when_a_path_cannot_be_taken(small_config, tmp_path, caplog):
+    assert pretrain(small_config, tmp_path, "steps=1", "kernels=true", "graphs=true") == 0
+    assert "The kernels need" in caplog.text and "The graphs need" in caplog.text
+    assert "grouped attention and eager blocks" in caplog.text
+    record = read_json(tmp_path / "run.json")
+    assert (record["kernels"], record["graphs"]) == (False, False)
+
+
+@pytest.fixture(scope="module")
+def on_gpu(small_config, small_data, tmp_path_factory):
+    """300 steps in bf16, with heads that the kernels take."""
+    folder = tmp_path_factory.mktemp("paths")
+    (folder / "model.json").write_text(
+        '{"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}'
+    )
+
+    def run(*overrides):
+        output = folder / "_".join(["run", *overrides])
+        common = [f"model.preset={folder}/model.json", "precision=bf16", "steps=300"]
+        assert pretrain(small_config, output, *common, "log_every=100", *overrides) == 0
+        return output
+
+    return run
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dropout", ["0", "0.1"])
+@pytest.mark.parametrize("paths", ["graphs", "graphs compile", "kernels", "kernels graphs"])
+def test_fast_paths_follow_the_plain_loss_curve(on_gpu, paths, dropout):
+    if "kernels" in paths and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    plain = on_gpu(f"model.dropout={dropout}")
+    fast = on_gpu(f"model.dropout={dropout}", *(f"{path}=true" for path in paths.split()))
+    record = read_json(fast / "run.json")
+    assert all(record[path] for path in paths.split() if path != "compile")
+    for ours, theirs in zip(log_lines(fast, "train"), log_lines(plain, "train"), strict=True):
+        losses = {name: value for name, value in theirs.items() if name.endswith("loss")}
+        assert {name: ours[name] for name in losses} == pytest.approx(losses, rel=0.05, abs=0.05)
