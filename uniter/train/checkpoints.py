@@ -5,12 +5,12 @@ from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 
 from uniter.errors import UniterError
 from uniter.files import atomic, read_json, remove_leftovers
 from uniter.train.engine import Engine, TrainingState, World
-from uniter.train.saver import WEIGHTS, Saver
+from uniter.train.saver import WEIGHTS, Saver, save_tensors
 from uniter.train.seal import STATE, find_damage, seal
 
 logger = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class Checkpoints:
         if self._world.is_main:
             with atomic(self._folder / str(progress.step)) as scratch:
                 self._saver.write(scratch, state.weights)
-                save_file(state.moments, scratch / MOMENTS)
+                save_tensors(state.moments, scratch / MOMENTS)
                 seal(
                     scratch,
                     updates=state.updates,

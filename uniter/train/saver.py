@@ -32,4 +32,10 @@ class Saver:
         self._config.save_pretrained(folder)
         if self._tokenizer:
             self._tokenizer.save_pretrained(folder)
-        save_file(weights, folder / WEIGHTS, metadata={"format": "pt"})
+        save_tensors(weights, folder / WEIGHTS)
+
+
+def save_tensors(tensors: dict[str, torch.Tensor], path: Path) -> None:
+    """safetensors makes a file that only its owner can read, whatever the folder allows."""
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(path.parent.stat().st_mode & 0o666)
