@@ -1,31 +1,39 @@
 """The benchmark is fair: the baseline computes what we compute, on the same examples."""
 
-import copy
+import json
 
 import pytest
 import torch
 
 from uniter.batch import to_device
-from uniter.bench import pretrain as bench
-from uniter.bench.baseline import PaddedEncoder
+from uniter.bench import setup
+from uniter.bench.baseline import with_padded_encoder
+from uniter.bench.work import Work, same_examples
+from uniter.cli.main import main
 from uniter.model.original import convert
-from uniter.train.config import PretrainConfig
-from uniter.train.config_file import load_config
-from uniter.train.engine import World
-from uniter.train.pretrain import build_pretraining
 
 
 @pytest.fixture
-def start(small_config):
-    config = load_config(PretrainConfig, small_config, ["output=unused", "data.small.mix.mrc=0"])
-    model, _, task = build_pretraining(config, World("fp32"))
-    return model, task
+def small(small_config, small_data, monkeypatch):
+    """The options of a benchmark that takes a moment."""
+    monkeypatch.setattr(setup, "IMAGES", 30)
+    monkeypatch.setattr("uniter.bench.machine.RATE_SECONDS", 0.01)
+    sizes = json.loads((small_data / "model.json").read_text()) | {"vocab_size": 101}
+    (path := small_data / "bench.json").write_text(json.dumps(sizes))
+    return setup.Options(
+        str(path), "short", 1, ["examples_per_step=4", "precision=fp32", "model.dropout=0"]
+    )
+
+
+@pytest.fixture
+def start(small):
+    with setup.pretraining(small) as run:
+        yield run
 
 
 def test_the_baseline_gives_our_losses_and_gradients(start):
-    ours, task = start
-    theirs = copy.deepcopy(ours)
-    theirs.uniter.encoder = PaddedEncoder(ours.config)
+    ours, kinds = start.model, start.kinds
+    theirs = with_padded_encoder(ours)
     assert theirs.uniter.encoder.bert.config._attn_implementation == "sdpa"
     ours.uniter.encoder.load_state_dict(convert(theirs.uniter.encoder.bert.state_dict()))
 
@@ -34,36 +42,56 @@ def test_the_baseline_gives_our_losses_and_gradients(start):
         loss = sum(model.pack_losses(pack).values())
         return loss, torch.autograd.grad(loss, model.uniter.img_embeddings.img_linear.weight)
 
-    for source in task.sources:
-        pairs = source.stream.step(0, 11)
+    for kind in kinds:
+        work = Work(kind, kind.stream.step(0, 4))
         torch.testing.assert_close(
-            loss_and_gradient(theirs, bench.ready_step(source, pairs, torch.device("cpu"))),
-            loss_and_gradient(ours, source.packer.load(source.draft(pairs, 0))),
+            loss_and_gradient(theirs, work.ready(torch.device("cpu"))),
+            loss_and_gradient(ours, work.load()),
             atol=1e-4,
             rtol=1e-4,
         )
 
 
 def test_both_sides_get_the_same_examples(start):
-    _, task = start
-
     def examples(work):
         return sorted(
-            (source.objective, *pair)
-            for source, pairs in work
+            (id(kind), *pair)
+            for kind, pairs in work
             for pair in zip(pairs.examples, pairs.shown, strict=True)
         )
 
-    bucketed, dealt = bench.same_examples(task.sources, size=11, cycles=2)
-    assert len(bucketed) == len(dealt) == 12
+    bucketed, dealt = same_examples(start.kinds, size=11)
+    assert len(bucketed) == len(dealt) == sum(kind.steps for kind in start.kinds)
     assert examples(bucketed) == examples(dealt)
 
 
-def test_the_report(small_data, monkeypatch):
-    monkeypatch.setattr(bench, "IMAGES", 30)
+BASELINES = ["transformers", "transformers-compiled"]
+
+
+@pytest.mark.parametrize(
+    ("name", "unit", "others"),
+    [
+        ("pretrain", "tokens", BASELINES),
+        ("vqa", "tokens", BASELINES),
+        ("retrieval", "pairs", BASELINES),
+        ("loader", "examples", ["webdataset"]),
+    ],
+)
+def test_the_report(small, capsys, name, unit, others):
+    options = [f"--model={small.model}", "--lengths=short", "--repeats=1", "--json"]
     with torch.compiler.set_stance("force_eager"):
-        result = bench.bench_pretrain(str(small_data / "model.json"), 4, "fp32", repeats=1)
-    speeds = result["tokens_per_second"]
-    assert list(speeds) == ["uniter", "transformers", "transformers-compiled"]
-    assert result["speedup"] == speeds["uniter"] / max(list(speeds.values())[1:])
-    assert result["baseline_batch_fill"] > 0.95
+        assert main(["bench", name, *options, *small.overrides]) == 0
+    result = json.loads(capsys.readouterr().out)
+    speeds = result[f"{unit}_per_second"]
+    assert list(speeds) == list(result["peak_memory_gb"]) == ["uniter", *others]
+    assert result["speedup"] == speeds["uniter"] / max(speeds[other] for other in others)
+    if unit == "tokens":
+        assert result["baseline_batch_fill"] > 0.95
+        assert (
+            result["share_of_matmul_limit"]["uniter"] == speeds["uniter"] / result["matmul_limit"]
+        )
+
+
+def test_zero_needs_the_launcher(small, capsys):
+    assert main(["bench", "zero", f"--model={small.model}"]) == 1
+    assert "deepspeed --num_gpus 1" in capsys.readouterr().err

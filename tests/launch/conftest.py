@@ -14,10 +14,6 @@ from tests.launch.scripts import python_command
 from tests.runs import pretrain
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "once: left out of `make test-detectron2`")
-
-
 @pytest.fixture(autouse=True)
 def environment(monkeypatch):
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):

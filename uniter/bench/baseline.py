@@ -1,5 +1,8 @@
 """The baseline: transformers' `BertEncoder` with SDPA, on padded batches."""
 
+import copy
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from transformers import BertConfig
@@ -7,8 +10,10 @@ from transformers.models.bert.modeling_bert import BertEncoder
 
 from uniter.batch import Layout
 from uniter.model.config import UniterConfig
+from uniter.model.loading import UniterPreTrainedModel
 
 SHARED_FIELDS = [name for name in UniterConfig.__annotations__ if hasattr(BertConfig, name)]
+BASELINES = {"transformers": False, "transformers-compiled": True}  # whether each is compiled
 
 
 class PaddedEncoder(nn.Module):
@@ -16,6 +21,8 @@ class PaddedEncoder(nn.Module):
 
     It pads each batch only to its own longest sequence, with no gap between text and regions.
     """
+
+    uses_kernels = False
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
@@ -42,3 +49,9 @@ class PaddedEncoder(nn.Module):
         on_gpu = next(self.parameters()).is_cuda
         for module in [self.bert] if on_gpu else self.bert.layer:
             module.compile()
+
+
+def with_padded_encoder(model: UniterPreTrainedModel) -> Any:
+    baseline: Any = copy.deepcopy(model)
+    baseline.uniter.encoder = PaddedEncoder(model.config)
+    return baseline

@@ -1,6 +1,5 @@
 """Fusion speed: each beside its direct formula, forward and backward, in one run."""
 
-import platform
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from uniter.bench import fusion_formulas
+from uniter.bench.machine import describe
 from uniter.fusion import Input, Padded, build_fusion
 
 UNPROJECTED = {"max_width": 1024}
@@ -51,10 +51,7 @@ def bench_fusion(repeats: int = 15) -> dict[str, Any]:
     # With one thread, CPU time is the same measure, less what other programs take.
     clock = "cpu" if not on_gpu and torch.get_num_threads() == 1 else "wall"
     timer = time.process_time if clock == "cpu" else time.perf_counter
-    return {
-        "device": torch.cuda.get_device_name() if on_gpu else f"cpu ({platform.machine()})",
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
+    return describe(device) | {
         "clock": clock,
         "cases": [_compare(case, repeats, device, timer) for case in tqdm(CASES, "Timing")],
     }

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 from transformers import BertTokenizer
 
 from uniter.data.examples import write_examples
@@ -30,6 +31,12 @@ class Lengths:
 
 TEXT_TOKENS = Lengths(least=6, mean=14, deviation=5, most=62)  # with CLS and SEP
 REGIONS = Lengths(least=10, mean=36, deviation=17, most=100)
+MIXES = {
+    "paper": (TEXT_TOKENS, REGIONS),
+    "short": (TEXT_TOKENS, Lengths(least=10, mean=12, deviation=2, most=20)),
+    "long": (Lengths(least=20, mean=45, deviation=10, most=62), Lengths(36, 75, 15, 100)),
+}
+ANSWERS = 3129  # as in VQA v2
 
 
 def generate(
@@ -40,6 +47,7 @@ def generate(
     num_classes: int = 1601,
     regions: Lengths = REGIONS,
     validation_images: int = 0,
+    text: Lengths = TEXT_TOKENS,
 ) -> None:
     """Write `examples`, `features` and `tokenizer` in `folder`."""
     rng = np.random.default_rng(0)
@@ -66,8 +74,9 @@ def generate(
             "id": str(number),
             "text": " ".join(words[i] for i in rng.integers(len(words), size=length - 2)),
             "images": [f"{number % images}.jpg"],
+            "answers": [f"a{number % ANSWERS}"],
             "split": "val" if number % images < validation_images else "train",
         }
-        for number, length in enumerate(TEXT_TOKENS.draw(images * CAPTIONS_PER_IMAGE, rng))
+        for number, length in enumerate(text.draw(images * CAPTIONS_PER_IMAGE, rng))
     )
-    write_examples(folder / "examples", rows_of_table)
+    write_examples(folder / "examples", rows_of_table, {"answers": pa.list_(pa.string())})

@@ -4,7 +4,6 @@ Differentiable kernels are timed forward and backward with dropout, and checked 
 no two of them draw the same mask.
 """
 
-import platform
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +18,7 @@ from tqdm import tqdm
 
 from uniter.batch import Layout, to_device
 from uniter.bench.generated import REGIONS, TEXT_TOKENS
+from uniter.bench.machine import describe
 from uniter.ops.attention import FlashAttention, GroupedAttention, ReferenceAttention
 from uniter.ops.ipot import ipot, reference_ipot
 from uniter.ops.kernels import HEAD_SIZE, device_fits
@@ -72,9 +72,7 @@ def bench_kernels() -> dict[str, Any]:
     fits = device_fits(work.device)
     contests = CONTESTS if fits else {"batched_ipot": _batched_ipot}
     torch.manual_seed(0)
-    return {
-        "device": torch.cuda.get_device_name() if on_gpu else f"cpu ({platform.machine()})",
-        "torch": torch.__version__,
+    return describe(work.device) | {
         "triton_kernels": fits,
         "examples": work.examples,
         "tokens": work.tokens,

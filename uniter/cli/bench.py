@@ -2,33 +2,50 @@
 
 import argparse
 import json
+import pkgutil
 from typing import Any
+
+from uniter.cli.tables import markdown_table
+
+# Each runs on generated data, and takes the same options.
+CONTESTS = {
+    "pretrain": ("training:bench_pretrain", "pretraining, beside transformers' layers"),
+    "zero": ("training:bench_zero", "pretraining under DeepSpeed, beside our plain engine"),
+    "vqa": ("training:bench_vqa", "finetuning for VQA, beside transformers' layers"),
+    "retrieval": ("scoring:bench_scoring", "scoring all pairs, beside transformers' layers"),
+    "loader": ("loader:bench_loader", "loading steps, beside iterating with webdataset"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmarks = parser.add_subparsers(required=True, metavar="BENCHMARK")
-    pretrain = benchmarks.add_parser("pretrain", help="pretraining, beside transformers' layers")
-    pretrain.set_defaults(measure=_measure_pretrain, show=_show_pretrain)
-    pretrain.add_argument(
-        "--model", default="base", help="tiny, base (default), large or a JSON file"
-    )
-    pretrain.add_argument(
-        "--examples-per-step", type=int, help="default: 400 on a GPU, 40 on a CPU"
-    )
-    pretrain.add_argument(
-        "--precision", choices=["bf16", "fp16", "fp32"], help="default: the fastest"
-    )
-    fusion = benchmarks.add_parser("fusion", help="fusions, beside their direct formulas")
-    fusion.set_defaults(measure=_measure_fusion, show=_show_fusion)
-    for benchmark, repeats in (pretrain, 3), (fusion, 15):
-        benchmark.add_argument(
-            "--repeats", type=positive, default=repeats, help="timed passes (default: %(default)s)"
-        )
-    scale = benchmarks.add_parser("scale", help="start-up and memory at the paper's corpus size")
-    scale.set_defaults(measure=_measure_scale, show=_show_scale)
+
+    def benchmark(name: str, about: str, measure: Any, show: Any, repeats: int = 0) -> Any:
+        own = benchmarks.add_parser(name, help=about, description=about)
+        own.set_defaults(measure=measure, show=show)
+        own.add_argument("--json", action="store_true", help="print the result as JSON")
+        if repeats:
+            about = f"timed passes (default: {repeats})"
+            own.add_argument("--repeats", type=positive, default=repeats, help=about)
+        return own
+
+    for name, (function, about) in CONTESTS.items():
+        contest = benchmark(name, about, _measure_contest, _show_contest, repeats=3)
+        contest.set_defaults(function=function)
+        add = contest.add_argument
+        add("--model", default="base", help="tiny, base (default), large or a JSON file")
+        add("--lengths", choices=["paper", "short", "long"], default="paper", help="of sequences")
+        add("--examples-per-step", type=positive, help="default: 400 on a GPU, 40 on a CPU")
+        add("--precision", choices=["bf16", "fp16", "fp32"], help="default: the fastest")
+        add("overrides", metavar="key=value", nargs="*", help="such as kernels=true graphs=true")
+    about = "extraction, beside a loop over single images"
+    benchmark("extract", about, _measure_extract, _show_contest, repeats=3)
+    benchmark("kernels", "each Triton kernel, beside the library", _measure_kernels, _show_kernels)
+    about = "fusions, beside their direct formulas"
+    benchmark("fusion", about, _measure_fusion, _show_fusion, repeats=15)
+    about = "start-up and memory at the paper's corpus size"
+    scale = benchmark("scale", about, _measure_scale, _show_scale)
     scale.add_argument("--fraction", type=float, default=1.0, help="of that size (default: 1)")
-    for benchmark in benchmarks.choices.values():
-        benchmark.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
 def positive(text: str) -> int:
@@ -45,20 +62,51 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.show(result)
 
 
-def _measure_pretrain(arguments: argparse.Namespace) -> dict[str, Any]:
-    from uniter.bench.pretrain import bench_pretrain
+def _measure_contest(arguments: argparse.Namespace) -> dict[str, Any]:
+    from uniter.bench.setup import Options
 
-    return bench_pretrain(
-        arguments.model, arguments.examples_per_step, arguments.precision, arguments.repeats
-    )
+    given = {key: getattr(arguments, key) for key in ("examples_per_step", "precision")}
+    overrides = [f"{key}={value}" for key, value in given.items() if value] + arguments.overrides
+    options = Options(arguments.model, arguments.lengths, arguments.repeats, overrides)
+    return pkgutil.resolve_name(f"uniter.bench.{arguments.function}")(options)
 
 
-def _show_pretrain(result: dict[str, Any]) -> None:
-    print("{model} on {device}, {precision}, {examples_per_step} examples a step".format(**result))
-    for name, speed in result["tokens_per_second"].items():
-        low, high = result["range"][name]
-        print(f"  {name:22} {speed:10,.0f} tokens/s  ({low:,.0f} to {high:,.0f})")
-    print(f"uniter runs at {result['speedup']:.2f}x the faster baseline")
+def _measure_extract(arguments: argparse.Namespace) -> dict[str, Any]:
+    from uniter.bench.extraction import bench_extraction
+
+    return bench_extraction(arguments.repeats)
+
+
+def _show_contest(result: dict[str, Any]) -> None:
+    unit, rows = result["unit"], {}
+    for name, speed in result[f"{unit}_per_second"].items():
+        rows[name] = {
+            f"{unit}/s": f"{speed:,.0f}" if speed > 100 else f"{speed:.2f}",
+            "range": "{:,.5g} to {:,.5g}".format(*result["range"][name]),
+            "first step": f"{result['seconds_to_first_step'][name]:.1f} s",
+            "peak memory": f"{result['peak_memory_gb'][name]:.2f} GB",
+        }
+        if limit := result.get("matmul_limit"):
+            rows[name]["of the matmul limit"] = f"{speed / limit:.0%}"
+    print(", ".join(f"{k}={v}" for k, v in result.items() if not isinstance(v, dict)))
+    print(markdown_table("", rows, str))
+    print(f"{next(iter(rows))} runs at {result['speedup']:.2f}x the fastest of the others")
+
+
+def _measure_kernels(arguments: argparse.Namespace) -> dict[str, Any]:
+    from uniter.bench.kernels import bench_kernels
+
+    return bench_kernels()
+
+
+def _show_kernels(result: dict[str, Any]) -> None:
+    rows = {
+        case["name"]: {f"speedup, {mode}": value for mode, value in case["speedup"].items()}
+        | {f"error of {name}": value for name, value in case["largest_error"].items()}
+        for case in result["cases"]
+    }
+    print("{tokens:,} tokens on {device}".format(**result))
+    print(markdown_table("kernel", rows, "{:.3g}".format))
 
 
 def _measure_fusion(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -83,7 +131,5 @@ def _measure_scale(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _show_scale(result: dict[str, Any]) -> None:
-    from uniter.cli.tables import markdown_table
-
     print("{pairs:,} generated pairs, {images:,} images, {cache_gb:.2f} GB cached".format(**result))
     print(markdown_table("start", result["starts"], "{:.2f}".format))

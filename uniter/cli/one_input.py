@@ -3,7 +3,6 @@
 import argparse
 import json
 import warnings
-from pathlib import Path
 from typing import Any
 
 from uniter.cli.extract import box_count
@@ -25,7 +24,7 @@ def add_example_arguments(parser: argparse.ArgumentParser) -> None:
     add("--choice", metavar="TEXT", action="append", help="for VCR, four times")
     add("--rationale", metavar="TEXT", action="append", help="for VCR, four times or not at all")
     add("--vector", metavar="NAME=NUMBERS", action="append", help="a fusion's ready vector")
-    add("--features", metavar="DIR", type=Path, action="append", help="a store that has --image")
+    add("--features", metavar="DIR", action="append", help="a store that has --image")
 
 
 def add_model_arguments(parser: argparse.ArgumentParser) -> None:

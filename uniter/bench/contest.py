@@ -1,0 +1,52 @@
+"""Timing contenders side by side. They take turns, so a slow spell of the machine falls on all."""
+
+from collections.abc import Generator
+from contextlib import ExitStack, closing
+from itertools import islice
+from statistics import median
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from uniter.bench.machine import clock, describe, watch_memory
+
+# Sets itself up, and then works without end, yielding how many units each step has done.
+Contender = Generator[int, None, None]
+
+
+def contest(
+    contenders: dict[str, Contender], unit: str, steps: int, repeats: int, device: torch.device
+) -> dict[str, Any]:
+    """A pass is `steps` steps. Each contender's first is for warming up, and for its memory.
+
+    `speedup` is that of the first contender over the fastest of the others.
+    """
+    first_step, memory = {}, {}
+    speeds: dict[str, list[float]] = {name: [] for name in contenders}
+    with ExitStack() as stack:
+        bar = stack.enter_context(tqdm(desc="Timing", total=len(contenders) * (repeats + 1)))
+        for name, contender in contenders.items():
+            stack.enter_context(closing(contender))
+            peak, start = watch_memory(device), clock(device)
+            next(contender)
+            first_step[name] = clock(device) - start
+            sum(islice(contender, steps - 1))
+            memory[name] = peak() / 1e9
+            bar.update()
+        for name, contender in [*contenders.items()] * repeats:
+            start = clock(device)
+            speeds[name].append(sum(islice(contender, steps)) / (clock(device) - start))
+            bar.update()
+
+    medians = {name: median(values) for name, values in speeds.items()}
+    ours, *others = medians.values()
+    return describe(device) | {
+        "unit": unit,
+        "steps_per_pass": steps,
+        f"{unit}_per_second": medians,
+        "range": {name: [min(values), max(values)] for name, values in speeds.items()},
+        "seconds_to_first_step": first_step,
+        "peak_memory_gb": memory,
+        "speedup": ours / max(others),
+    }

@@ -1,0 +1,72 @@
+"""Extraction, beside a loop that gives the same detector one image at a time."""
+
+from itertools import count, cycle
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+
+from uniter.bench.contest import Contender, contest
+from uniter.data.store import FeatureStore, Regions
+from uniter.extract import BoxRule, Detector, build_detector, decode_image, extract
+
+SHAPES = [(640, 480), (640, 427), (640, 480), (480, 640)]  # COCO's commonest
+
+
+def bench_extraction(repeats: int = 3) -> dict[str, Any]:
+    """DETR-R50, with random weights. The loop keeps its features, and we write a store."""
+    images = 256 if torch.cuda.is_available() else 16
+    with TemporaryDirectory(prefix="uniter-bench-") as scratch:
+        folder = Path(scratch)
+        _draw(folder / "photos", images)
+        torch.manual_seed(0)
+        config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
+        DetrForObjectDetection(config).save_pretrained(folder / "detr")
+        detector = build_detector("detr", weights=folder / "detr")
+
+        singly: dict[str, Regions] = {}
+        contenders = {
+            "uniter": _ours(folder, detector),
+            "one-at-a-time": _loop(folder / "photos", detector, singly),
+        }
+        result = contest(contenders, "images", 1, repeats, detector.runtime.device)
+        return result | _agreement(FeatureStore(folder / "0"), singly)
+
+
+def _draw(folder: Path, images: int) -> None:
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for number, shape in zip(range(images), cycle(SHAPES)):
+        blotches = Image.fromarray(rng.integers(256, size=(60, 80, 3), dtype=np.uint8))
+        blotches.resize(shape).save(folder / f"{number}.jpg", quality=90)
+
+
+def _ours(folder: Path, detector: Detector) -> Contender:
+    for number in count():
+        yield extract(folder / "photos", folder / str(number), detector).extracted
+
+
+def _loop(photos: Path, detector: Detector, found: dict[str, Regions]) -> Contender:
+    while True:
+        for path in photos.iterdir():
+            image = detector.resize(decode_image(path.read_bytes()))
+            [found[path.name]] = detector([image], BoxRule())
+        yield len(found)
+
+
+def _agreement(store: FeatureStore, singly: dict[str, Regions]) -> dict[str, float]:
+    """The error is a share of the largest feature, over the images whose boxes agree."""
+    pairs = [(store[row], singly[key]) for row, key in enumerate(store.keys.to_pylist())]
+    errors = [
+        np.abs(ours.features - theirs.features).max() / np.abs(theirs.features).max()
+        for ours, theirs in pairs
+        if ours.boxes.shape == theirs.boxes.shape and np.allclose(ours.boxes, theirs.boxes, 0, 0.01)
+    ]
+    return {
+        "share_with_same_boxes": len(errors) / len(pairs),
+        "largest_feature_error": float(max(errors, default=np.nan)),
+    }

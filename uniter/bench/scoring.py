@@ -1,0 +1,53 @@
+"""Scoring every caption with every image: our encoder beside transformers' layers."""
+
+import copy
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from uniter.bench import setup
+from uniter.bench.baseline import BASELINES, with_padded_encoder
+from uniter.bench.contest import Contender, contest
+from uniter.bench.setup import Options, Setup
+from uniter.bench.training import facts
+from uniter.tasks.retrieval.all_pairs import AllPairs
+from uniter.tasks.task import Runner
+from uniter.train.paths import Paths
+from uniter.train.saved import scoring_share
+
+
+def bench_scoring(options: Options) -> dict[str, Any]:
+    """The baselines get our sorting by length, and our embeddings made once for all pairs."""
+    images = 160 if torch.cuda.is_available() else 16
+    with setup.finetuning(options, "retrieval", images) as run:
+        contenders = {"uniter": _ours(run)} | {
+            name: _baseline(run, compiled) for name, compiled in BASELINES.items()
+        }
+        result = contest(contenders, "pairs", 1, options.repeats, run.world.device)
+        return result | facts(run, options) | {"compiled": False, "graphs": False}
+
+
+def _ours(run: Setup) -> Contender:
+    world = run.world
+    model = copy.deepcopy(run.model).to(world.device, world.dtype)
+    if Paths.choose(run.config, world, model.config).kernels:
+        model.uniter.encoder.use_kernels()
+    yield from _score(run, world.runner(model))
+
+
+def _baseline(run: Setup, compiled: bool) -> Contender:
+    model = with_padded_encoder(run.model).to(run.world.device, run.world.dtype).eval()
+    if compiled:
+        model.uniter.encoder.compile_blocks()
+
+    @torch.no_grad()
+    def call(method: str, *arguments: Any) -> Any:
+        return getattr(model, method)(*arguments)
+
+    yield from _score(run, replace(run.world.runner(model), call=call))
+
+
+def _score(run: Setup, runner: Runner) -> Contender:
+    while True:
+        yield AllPairs(run.task.corpus, runner, scoring_share(run.world)).scores(None).size

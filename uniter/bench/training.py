@@ -1,0 +1,103 @@
+"""Training speed: our loop beside transformers' layers, on the same examples, in one run."""
+
+import copy
+from itertools import cycle
+from typing import Any
+
+import torch
+
+from uniter.bench import setup
+from uniter.bench.baseline import BASELINES, with_padded_encoder
+from uniter.bench.contest import Contender, contest
+from uniter.bench.machine import matmul_limit
+from uniter.bench.setup import Options, Setup
+from uniter.bench.work import Repeated, Work, same_examples
+from uniter.errors import UniterError
+from uniter.ops.precision import DTYPES, Precision
+from uniter.tasks.task import Step
+from uniter.train.engine import World, build_engine
+from uniter.train.loop import take_steps
+from uniter.train.paths import Paths
+
+
+def bench_pretrain(options: Options) -> dict[str, Any]:
+    with setup.pretraining(options) as run:
+        return _beside_baselines(run, options)
+
+
+def bench_vqa(options: Options) -> dict[str, Any]:
+    with setup.finetuning(options, "vqa") as run:
+        return _beside_baselines(run, options)
+
+
+def bench_zero(options: Options) -> dict[str, Any]:
+    """Pretraining under DeepSpeed, beside our plain engine."""
+    with setup.pretraining(options) as run:
+        world = run.world
+        if world.zero_stage is None or world.size > 1:
+            raise UniterError("Start this as `deepspeed --num_gpus 1 --module uniter bench zero`.")
+        _, dealt = same_examples(run.kinds, run.config.examples_per_step)
+        worlds = {f"zero{world.zero_stage}": world, "plain": world.without_deepspeed()}
+        contenders = {name: _ours(run, each, dealt, name) for name, each in worlds.items()}
+        result = contest(contenders, "tokens", len(dealt), options.repeats, world.device)
+        return result | facts(run, options)
+
+
+def facts(run: Setup, options: Options) -> dict[str, Any]:
+    return {
+        "model": options.model,
+        "lengths": options.lengths,
+        "precision": run.world.precision,
+        "examples_per_step": run.config.examples_per_step,
+    } | Paths.choose(run.config, run.world, run.model.config)._asdict()
+
+
+def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
+    world = run.world
+    if world.size > 1:
+        raise UniterError("This benchmark is of one device. Start it without a launcher.")
+    bucketed, dealt = same_examples(run.kinds, run.config.examples_per_step)
+    ready = [work.ready(world.device) for work in bucketed]
+    tokens = sum(step.tokens for step in ready)
+
+    offered: set[Precision] = {world.precision, "fp32"}
+    limits = {
+        name: matmul_limit(run.model.config, tokens // len(ready), world.device, DTYPES[name])
+        for name in offered
+    }
+    theirs = world.without_deepspeed(max(limits, key=limits.__getitem__))
+    contenders = {"uniter": _ours(run, world, dealt, "uniter")} | {
+        name: _baseline(run, theirs, ready, compiled) for name, compiled in BASELINES.items()
+    }
+    result = contest(contenders, "tokens", len(ready), options.repeats, world.device)
+    limit, padded = limits[world.precision], sum(len(w.lengths) * w.lengths.max() for w in bucketed)
+    return (
+        result
+        | facts(run, options)
+        | {
+            "baseline_precision": theirs.precision,
+            "baseline_batch_fill": float(tokens / padded),
+            "matmul_limit": limit,
+            "share_of_matmul_limit": {k: v / limit for k, v in result["tokens_per_second"].items()},
+        }
+    )
+
+
+def _ours(run: Setup, world: World, work: list[Work], name: str) -> Contender:
+    """The real loop, with its log, reading real shards while the clock runs."""
+    config = run.config.model_copy(update={"output": run.config.output / name})
+    for step in take_steps(config, world, copy.deepcopy(run.model), None, Repeated(work)):
+        yield step.tokens
+
+
+def _baseline(run: Setup, world: World, ready: list[Step], compiled: bool) -> Contender:
+    model = with_padded_encoder(run.model)
+    engine = build_engine(world, model, run.config.optimizer)
+    if compiled:
+        model.uniter.encoder.compile_blocks()
+    for step in cycle(ready):
+        norm = engine.step(step, run.config.optimizer.learning_rate).gradient_norm
+        # An overflow skips the update, which would save time. In fp16 some are to be expected.
+        if step is ready[-1] and world.dtype != torch.float16 and not norm.isfinite():
+            raise RuntimeError("A baseline's gradient is not finite.")
+        yield step.tokens
