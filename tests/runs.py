@@ -7,7 +7,6 @@ import socket
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import psutil
 import torch
@@ -35,7 +34,8 @@ def free_port():
 def start_launcher(launcher, *arguments, ranks=2):
     """`uniter ARGUMENTS` under the real `deepspeed` or `torchrun`. Leaves nothing running."""
     count = {"deepspeed": "--num_gpus", "torchrun": "--nproc_per_node"}[launcher]
-    command = [Path(sys.executable).with_name(launcher), f"{count}={ranks}"]
+    module = {"deepspeed": "deepspeed.launcher.runner", "torchrun": "torch.distributed.run"}
+    command = [sys.executable, "-m", module[launcher], f"{count}={ranks}"]
     command += ["--master_addr=127.0.0.1", f"--master_port={free_port()}", "--module", "uniter"]
     with subprocess.Popen(
         list(map(str, [*command, *arguments])),

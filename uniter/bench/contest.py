@@ -1,5 +1,6 @@
 """Timing contenders side by side. They take turns, so a slow spell of the machine falls on all."""
 
+import sys
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from itertools import islice
@@ -16,12 +17,20 @@ Contender = Generator[int, None, None]
 
 
 def contest(
-    contenders: dict[str, Contender], unit: str, steps: int, repeats: int, device: torch.device
+    ours: dict[str, Contender],
+    theirs: dict[str, Contender],
+    unit: str,
+    steps: int,
+    repeats: int,
+    device: torch.device,
 ) -> dict[str, Any]:
-    """A pass is `steps` steps. Each contender's first is for warming up, and for its memory.
+    """A pass is `steps` steps. Each contender first warms up, which also gives its memory.
 
-    `speedup` is that of the first contender over the fastest of the others.
+    `speedups` are over the fastest of `theirs`, and `speedup` is the first of them.
     """
+    contenders = ours | theirs
+    # A CUDA graph is recorded in the pass after the one that has shown all shapes.
+    warm_up = steps * (2 if device.type == "cuda" else 1)
     first_step, memory = {}, {}
     speeds: dict[str, list[float]] = {name: [] for name in contenders}
     with ExitStack() as stack:
@@ -31,16 +40,17 @@ def contest(
             peak, start = watch_memory(device), clock(device)
             next(contender)
             first_step[name] = clock(device) - start
-            sum(islice(contender, steps - 1))
+            sum(islice(contender, warm_up - 1))
             memory[name] = peak() / 1e9
             bar.update()
         for name, contender in [*contenders.items()] * repeats:
             start = clock(device)
             speeds[name].append(sum(islice(contender, steps)) / (clock(device) - start))
+            bar.write(f"{name}: {speeds[name][-1]:,.1f} {unit}/s", sys.stderr)
             bar.update()
 
     medians = {name: median(values) for name, values in speeds.items()}
-    ours, *others = medians.values()
+    speedups = {name: medians[name] / max(map(medians.__getitem__, theirs)) for name in ours}
     return describe(device) | {
         "unit": unit,
         "steps_per_pass": steps,
@@ -48,5 +58,6 @@ def contest(
         "range": {name: [min(values), max(values)] for name, values in speeds.items()},
         "seconds_to_first_step": first_step,
         "peak_memory_gb": memory,
-        "speedup": ours / max(others),
+        "speedup": next(iter(speedups.values())),
+        "speedups": speedups,
     }

@@ -29,11 +29,9 @@ def bench_extraction(repeats: int = 3) -> dict[str, Any]:
         detector = build_detector("detr", weights=folder / "detr")
 
         singly: dict[str, Regions] = {}
-        contenders = {
-            "uniter": _ours(folder, detector),
-            "one-at-a-time": _loop(folder / "photos", detector, singly),
-        }
-        result = contest(contenders, "images", 1, repeats, detector.runtime.device)
+        ours = {"uniter": _ours(folder, detector)}
+        theirs = {"one-at-a-time": _loop(folder / "photos", detector, singly)}
+        result = contest(ours, theirs, "images", 1, repeats, detector.runtime.device)
         return result | _agreement(FeatureStore(folder / "0"), singly)
 
 

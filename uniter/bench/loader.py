@@ -24,11 +24,9 @@ def bench_loader(options: Options) -> dict[str, Any]:
     with setup.pretraining(sized) as run:
         size, cpu = run.config.examples_per_step, torch.device("cpu")
         [[folder]] = (data.features for data in run.config.data_sets())
-        contenders = {
-            "uniter": (step.examples for step in prefetch(run.task.step, count(), cpu)),
-            "webdataset": _iterate(list(map(str, finished_shards(folder))), size),
-        }
-        return contest(contenders, "examples", STEPS, options.repeats, cpu)
+        ours = {"uniter": (step.examples for step in prefetch(run.task.step, count(), cpu))}
+        theirs = {"webdataset": _iterate(list(map(str, finished_shards(folder))), size)}
+        return contest(ours, theirs, "examples", STEPS, options.repeats, cpu)
 
 
 def _iterate(shards: list[str], size: int) -> Contender:

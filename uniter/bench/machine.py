@@ -52,7 +52,10 @@ def matmul_limit(
 
 
 def watch_memory(device: torch.device) -> Callable[[], int]:
-    """Returns what gives the peak, in bytes over what is in use now: on a CPU, of the process."""
+    """Returns what gives the peak, in bytes over what is in use now.
+
+    On a GPU it counts tensors, without the allocator's spare blocks. On a CPU it is the process's.
+    """
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -10,9 +10,10 @@ from uniter.bench import setup
 from uniter.bench.baseline import BASELINES, with_padded_encoder
 from uniter.bench.contest import Contender, contest
 from uniter.bench.setup import Options, Setup
-from uniter.bench.training import facts
+from uniter.bench.training import facts, variants
 from uniter.tasks.retrieval.all_pairs import AllPairs
 from uniter.tasks.task import Runner
+from uniter.train.config import TrainConfig
 from uniter.train.paths import Paths
 from uniter.train.saved import scoring_share
 
@@ -21,17 +22,16 @@ def bench_scoring(options: Options) -> dict[str, Any]:
     """The baselines get our sorting by length, and our embeddings made once for all pairs."""
     images = 160 if torch.cuda.is_available() else 16
     with setup.finetuning(options, "retrieval", images) as run:
-        contenders = {"uniter": _ours(run)} | {
-            name: _baseline(run, compiled) for name, compiled in BASELINES.items()
-        }
-        result = contest(contenders, "pairs", 1, options.repeats, run.world.device)
+        ours = {name: _ours(run, each) for name, each in variants(run, ("kernels",)).items()}
+        baselines = {name: _baseline(run, compiled) for name, compiled in BASELINES.items()}
+        result = contest(ours, baselines, "pairs", 1, options.repeats, run.world.device)
         return result | facts(run, options) | {"compiled": False, "graphs": False}
 
 
-def _ours(run: Setup) -> Contender:
+def _ours(run: Setup, config: TrainConfig) -> Contender:
     world = run.world
     model = copy.deepcopy(run.model).to(world.device, world.dtype)
-    if Paths.choose(run.config, world, model.config).kernels:
+    if Paths.choose(config, world, model.config).kernels:
         model.uniter.encoder.use_kernels()
     yield from _score(run, world.runner(model))
 

@@ -15,6 +15,7 @@ from uniter.bench.work import Repeated, Work, same_examples
 from uniter.errors import UniterError
 from uniter.ops.precision import DTYPES, Precision
 from uniter.tasks.task import Step
+from uniter.train.config import TrainConfig
 from uniter.train.engine import World, build_engine
 from uniter.train.loop import take_steps
 from uniter.train.paths import Paths
@@ -37,9 +38,10 @@ def bench_zero(options: Options) -> dict[str, Any]:
         if world.zero_stage is None or world.size > 1:
             raise UniterError("Start this as `deepspeed --num_gpus 1 --module uniter bench zero`.")
         _, dealt = same_examples(run.kinds, run.config.examples_per_step)
-        worlds = {f"zero{world.zero_stage}": world, "plain": world.without_deepspeed()}
-        contenders = {name: _ours(run, each, dealt, name) for name, each in worlds.items()}
-        result = contest(contenders, "tokens", len(dealt), options.repeats, world.device)
+        name, config = f"zero{world.zero_stage}", run.config
+        ours = {name: _ours(run, config, world, dealt, name)}
+        plain = {"plain": _ours(run, config, world.without_deepspeed(), dealt, "plain")}
+        result = contest(ours, plain, "tokens", len(dealt), options.repeats, world.device)
         return result | facts(run, options)
 
 
@@ -50,6 +52,19 @@ def facts(run: Setup, options: Options) -> dict[str, Any]:
         "precision": run.world.precision,
         "examples_per_step": run.config.examples_per_step,
     } | Paths.choose(run.config, run.world, run.model.config)._asdict()
+
+
+def variants(run: Setup, paths: tuple[str, ...] = ("graphs", "kernels")) -> dict[str, TrainConfig]:
+    """The run's config; then with each further path on that it is silent about, and that fits."""
+    name, config = "uniter", run.config
+    configs = {name: config}
+    for path in paths:
+        faster = config.model_copy(update={path: True})
+        fits = getattr(Paths.choose(faster, run.world, run.model.config), path)
+        if fits and path not in run.config.model_fields_set:
+            name, config = f"{name}+{path}", faster
+            configs[name] = config
+    return configs
 
 
 def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
@@ -66,10 +81,9 @@ def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
         for name in offered
     }
     theirs = world.without_deepspeed(max(limits, key=limits.__getitem__))
-    contenders = {"uniter": _ours(run, world, dealt, "uniter")} | {
-        name: _baseline(run, theirs, ready, compiled) for name, compiled in BASELINES.items()
-    }
-    result = contest(contenders, "tokens", len(ready), options.repeats, world.device)
+    ours = {name: _ours(run, each, world, dealt, name) for name, each in variants(run).items()}
+    baselines = {name: _baseline(run, theirs, ready, on) for name, on in BASELINES.items()}
+    result = contest(ours, baselines, "tokens", len(ready), options.repeats, world.device)
     limit, padded = limits[world.precision], sum(len(w.lengths) * w.lengths.max() for w in bucketed)
     return (
         result
@@ -83,9 +97,9 @@ def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
     )
 
 
-def _ours(run: Setup, world: World, work: list[Work], name: str) -> Contender:
+def _ours(run: Setup, config: TrainConfig, world: World, work: list[Work], name: str) -> Contender:
     """The real loop, with its log, reading real shards while the clock runs."""
-    config = run.config.model_copy(update={"output": run.config.output / name})
+    config = config.model_copy(update={"output": config.output / name})
     for step in take_steps(config, world, copy.deepcopy(run.model), None, Repeated(work)):
         yield step.tokens
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from uniter.batch import to_device
+from uniter.data.packing import fit_limit
 from uniter.data.plan import Pairs, PairStream, deal
 from uniter.tasks.packer import Draft, Packer
 from uniter.tasks.task import Runner, Share, Step
@@ -72,4 +73,18 @@ def same_examples(kinds: list[Kind], size: int) -> tuple[list[Work], list[Work]]
         same = Work(kind, pool.pairs.take(chosen.ravel()))
         hands = deal(same.lengths, kind.steps, np.random.default_rng(0))
         dealt += [Work(kind, same.pairs.take(hand)) for hand in hands]
+    _fit_packs(kinds, dealt)
     return bucketed, dealt
+
+
+def _fit_packs(kinds: list[Kind], work: list[Work]) -> None:
+    """A run sizes its packs from a sample of its own steps, and these are not from its stream."""
+    limits = []
+    for kind in kinds:
+        usages = [kind.draft(pairs).usage for own, pairs in work if own is kind]
+        needed = fit_limit(usages, 1, kind.packer.share.tokens_per_pack, headroom=0)
+        assert kind.packer.limit is not None
+        limits.append(kind.packer.limit)
+        limits[-1][:3] = np.maximum(limits[-1], needed)[:3]
+    for limit in limits:
+        limit[0] = max(each[0] for each in limits)

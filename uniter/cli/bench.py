@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--lengths", choices=["paper", "short", "long"], default="paper", help="of sequences")
         add("--examples-per-step", type=positive, help="default: 400 on a GPU, 40 on a CPU")
         add("--precision", choices=["bf16", "fp16", "fp32"], help="default: the fastest")
-        add("overrides", metavar="key=value", nargs="*", help="such as kernels=true graphs=true")
+        add("overrides", metavar="key=value", nargs="*", help="settings of the run")
     about = "extraction, beside a loop over single images"
     benchmark("extract", about, _measure_extract, _show_contest, repeats=3)
     benchmark("kernels", "each Triton kernel, beside the library", _measure_kernels, _show_kernels)
@@ -90,7 +90,8 @@ def _show_contest(result: dict[str, Any]) -> None:
             rows[name]["of the matmul limit"] = f"{speed / limit:.0%}"
     print(", ".join(f"{k}={v}" for k, v in result.items() if not isinstance(v, dict)))
     print(markdown_table("", rows, str))
-    print(f"{next(iter(rows))} runs at {result['speedup']:.2f}x the fastest of the others")
+    for name, speedup in result["speedups"].items():
+        print(f"{name} runs at {speedup:.2f}x the fastest baseline")
 
 
 def _measure_kernels(arguments: argparse.Namespace) -> dict[str, Any]:

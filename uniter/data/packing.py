@@ -34,7 +34,9 @@ def token_limit(tokens: int) -> np.ndarray:
     return np.array([tokens, *[np.inf] * 4])
 
 
-def fit_limit(steps: list[np.ndarray], ranks: int, max_tokens: int) -> np.ndarray:
+def fit_limit(
+    steps: list[np.ndarray], ranks: int, max_tokens: int, headroom: float = HEADROOM
+) -> np.ndarray:
     """The least limit under which nearly every step like these takes the same number of packs.
 
     `steps` holds the usage of each sample step.
@@ -42,7 +44,7 @@ def fit_limit(steps: list[np.ndarray], ranks: int, max_tokens: int) -> np.ndarra
     loose = token_limit(max_tokens)
     packs = max((len(cut(usage, ranks, loose)) - 1) // ranks for usage in steps)
     fullest = np.array([_held(usage, cut(usage, ranks, loose, packs)).max(0) for usage in steps])
-    needed = np.maximum(fullest.max(0), fullest.mean(0) + HEADROOM * fullest.std(0))
+    needed = np.maximum(fullest.max(0), fullest.mean(0) + headroom * fullest.std(0))
     return np.minimum(np.ceil(needed / ALIGNMENT) * ALIGNMENT, loose).astype(np.int64)
 
 

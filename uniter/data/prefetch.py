@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -35,8 +36,14 @@ def prefetch(
             yield pending.popleft().result()
 
 
+@cache
+def _copying_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, because the allocator keeps freed memory for the stream that had it."""
+    return torch.cuda.Stream(device)
+
+
 def _onto_gpu(load: Callable[[Key], Batch], device: torch.device) -> Callable[[Key], Batch]:
-    training, copying = torch.cuda.current_stream(device), torch.cuda.Stream(device)
+    training, copying = torch.cuda.current_stream(device), _copying_stream(device)
 
     def copy(tensor: Tensor) -> Tensor:
         tensor = tensor.to(copying.device, non_blocking=True)

@@ -34,6 +34,7 @@ class CudaGraphs:
         # A pool ends with its last graph, and `Replayed` has dropped them all.
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
+        torch.cuda.empty_cache()
         with torch.cuda.stream(self._stream):
             result = work()
         torch.cuda.synchronize()
