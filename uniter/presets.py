@@ -15,7 +15,7 @@ def find_config(kind: str, name: str | Path) -> Path:
         return Path(name)
     presets = {path.stem: path for path in sorted((CONFIGS / kind).iterdir())}
     if str(name) not in presets:
-        raise UniterError(
-            f"{name} is neither a file nor a {kind} preset. The presets are {', '.join(presets)}."
-        )
+        alike = [preset for preset in presets if preset.startswith(f"{name}-")]
+        choices = f"Use {' or '.join(alike)}" if alike else f"The presets are {', '.join(presets)}"
+        raise UniterError(f"{name} is neither a file nor a {kind} preset. {choices}.")
     return presets[str(name)]

@@ -1,15 +1,52 @@
 """Finetune a model on a downstream task, or resume doing so."""
 
 import argparse
+import logging
+import shlex
+from pathlib import Path
+from typing import Any
 
 from uniter.cli.pretrain import add_arguments
+from uniter.errors import UniterError
+from uniter.presets import find_config
 
 __all__ = ["add_arguments", "run"]
 
+logger = logging.getLogger(__name__)
+
 
 def run(arguments: argparse.Namespace) -> None:
+    find_config("finetune", arguments.config)  # before the seconds that torch takes to import
     from uniter.train.config import FinetuneConfig
     from uniter.train.config_file import load_config
     from uniter.train.finetune import finetune
 
-    finetune(load_config(FinetuneConfig, arguments.config, arguments.overrides))
+    config = load_config(FinetuneConfig, arguments.config, arguments.overrides)
+    _check_start(config, arguments)
+    model = shlex.quote(str(finetune(config)))
+    if config.task.name == "retrieval":
+        logger.info("Try it: uniter search %s --images FOLDER --text TEXT", model)
+    else:
+        logger.info("Try it: uniter predict %s %s", model, _inputs(config))
+
+
+def _check_start(config: Any, arguments: argparse.Namespace) -> None:
+    """Most presets start from a run's model: a path that the user has not typed."""
+    start = config.model.checkpoint
+    is_chosen = Path(arguments.config).is_file() or any(
+        override.startswith(("model=", "model.checkpoint=")) for override in arguments.overrides
+    )
+    if start and not (is_chosen or Path(start).exists() or (config.output / "model").exists()):
+        raise UniterError(
+            f"The preset {arguments.config} starts from {start}, which does not exist. Name a "
+            "pretrained model with model.checkpoint=MODEL. For a first, small model, the presets "
+            "vqa-tiny and retrieval-tiny need none."
+        )
+
+
+def _inputs(config: Any) -> str:
+    if not config.data.features:
+        return "--vector NAME=NUMBERS"
+    images = "--image LEFT --image RIGHT" if config.task.name == "nlvr2" else "--image PHOTO"
+    choices = " --choice TEXT" * 4 if config.task.name == "vcr" else ""
+    return f"{images} --text TEXT{choices}"

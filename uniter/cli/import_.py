@@ -1,10 +1,13 @@
 """Turn annotations into an example table, or ready features into a feature store."""
 
 import argparse
+import logging
 from functools import partial
 from pathlib import Path
 
 from uniter.errors import UniterError
+
+logger = logging.getLogger(__name__)
 
 # Written out, because importing the formats would slow down every command's --help.
 FORMATS_HELP = """\
@@ -113,6 +116,8 @@ def run(arguments: argparse.Namespace) -> None:
             format, sources, out, selection, columns=columns, vectors=vectors, overwrite=overwrite
         )
         print(f"Wrote {sum(summary.splits.values()):,} examples to {out}\n{summary}")
+        if list(summary.splits) == ["train"] and selection == Selection():
+            logger.info("Nothing is left to validate on. For that, add --holdout 0.1 --overwrite.")
     elif format not in FEATURE_FORMATS:
         names = ", ".join([*FORMATS, *FEATURE_FORMATS])
         raise UniterError(f"There is no format {format!r}. Choose from {names}.")

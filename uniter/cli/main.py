@@ -32,11 +32,21 @@ COMMANDS = {
     "demo": "demo",
 }
 TRAINING = ("uniter.cli.pretrain", "uniter.cli.finetune", "uniter.cli.compare")
+FIRST_STEPS = """\
+from photos and a table of image, question and answer, to a model:
+  uniter extract photos --out data/features --detector dino
+  uniter import vqa questions.csv --out data/questions --holdout 0.1
+  uniter finetune vqa-tiny
+  uniter predict runs/vqa/model --image new.jpg --text "What is on the table?"
+"""
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="uniter", description="Pretrain and finetune UNITER vision-language models."
+        prog="uniter",
+        description="Pretrain and finetune UNITER vision-language models.",
+        epilog=FIRST_STEPS,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     # The deepspeed launcher passes this as well as setting LOCAL_RANK.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)

@@ -126,10 +126,11 @@ def _account(
             f"{source} has encoder weights that the model has no place for: {_some(extra)}. "
             "Check that its config fits it."
         )
-    if fresh := new | {key for key, *_ in info["mismatched_keys"]}:
-        logger.warning("Not in %s, so new and untrained: %s", source, ", ".join(sorted(fresh)))
-    if unused:
-        logger.warning("In %s, but not in this model: %s", source, ", ".join(sorted(unused)))
+    fresh = new | {key for key, *_ in info["mismatched_keys"]}
+    left = {"New and untrained": fresh, "Unused, as not in this model": unused}
+    if notes := [f"{what}: {', '.join(sorted(own))}." for what, own in left.items() if own]:
+        kind = "the text-only model " if text_only else ""
+        logger.warning("Loaded %s%s. %s", kind, source, " ".join(notes))
 
 
 def _by_part(names: Iterable[str]) -> dict[str, set[str]]:

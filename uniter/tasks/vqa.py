@@ -30,6 +30,8 @@ from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
 
 logger = logging.getLogger(__name__)
 
+LEAST_COVER = 0.8  # of the training questions, below which the vocabulary gets a warning
+
 
 class UniterForVisualQuestionAnswering(UniterForTask):
     """Logits and labels are [B, answers]; labels are scores from 0 to 1."""
@@ -112,6 +114,13 @@ class Vqa(DownstreamTask):
             )
         share = sum(best[answer] for answer in kept) / len(rows)
         logger.info("%d answers cover %.1f%% of the training questions", len(kept), 100 * share)
+        if share < LEAST_COVER and len(kept) < len(best):
+            logger.warning(
+                "The model can never give the other %d answers, which occur fewer than %d times. "
+                "To keep them, set task.min_answer_count=1.",
+                len(best) - len(kept),
+                settings.min_answer_count,
+            )
         return label_fields([spellings[answer].most_common(1)[0][0] for answer in kept])
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
