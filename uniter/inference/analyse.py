@@ -97,9 +97,8 @@ def _readings(model: UniterForTask, task: DownstreamTask, examples: np.ndarray) 
         return {}
     found = defaultdict(list)
     for batch in example_batches(task, examples, model.device):
-        readings = model.fusion.method.readings(model.fusion_inputs(model.embed(batch)))
-        for kind, values in readings.items():
-            found[kind].append(model.mean_over_rows(values.float(), batch.layout).cpu())
+        for kind, values in model.fusion_readings(batch).items():
+            found[kind].append(values.cpu())
 
     members = defaultdict(list)
     for place, labels in enumerate(task.label_sets(examples)):

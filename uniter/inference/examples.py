@@ -16,7 +16,7 @@ from uniter.inference.regions import RegionFinder
 from uniter.inference.text import TextEncoder
 from uniter.model.config import UniterConfig
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.registry import PRETRAINING, TASKS
+from uniter.tasks.registry import PRETRAINING, TASKS, stored_settings
 from uniter.tasks.task import Share
 from uniter.train.start import room_for_wordpieces
 
@@ -48,7 +48,7 @@ def needs_of(config: UniterConfig, given: set[str]) -> Needs:
 
 def open_task(config: UniterConfig, data: GivenData) -> DownstreamTask:
     kind, stored = task_class(config), (config.task or {}) | {"name": task_name(config)}
-    settings = kind.Settings(**{k: stored[k] for k in stored.keys() & kind.Settings.model_fields})
+    settings = stored_settings(kind, stored)
     room = room_for_wordpieces(config, data.needs.texts_per_sequence)
     return kind(settings, config, open_corpus(data, data.all_rows, room), Share(0, 1, 0))
 

@@ -70,7 +70,7 @@ class GivenData(ExampleData):
                     f"This model needs the vector {name!r} {width} wide, not {found}."
                 )
         if encoder:
-            self.tokenizer = self._tokenizer = encoder.tokenizer
+            self.tokenizer, self.vocabulary = encoder.tokenizer, encoder.vocabulary
             self.wordpieces = encoder.wordpieces([columns[n] for n in needs.texts], keep_masks)
             has_words = self.wordpieces.lengths.all(1)
             self.refuse(self.all_rows[~has_words], "have no words", "Give each text some.")

@@ -26,10 +26,10 @@ from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.registry import TASKS, as_trained
 from uniter.train.card import write_card
+from uniter.train.start import CPU_TOKENS_PER_PACK
 
 TOP = 5
-# On a CPU, a batch's activations then stay in the cache.
-CPU_TOKENS_PER_BATCH, GPU_TOKENS_PER_BATCH = 4096, 32_768
+GPU_TOKENS_PER_BATCH = 32_768
 SEQUENCE_OF_VECTORS = 8  # counted as this many tokens
 
 
@@ -133,8 +133,7 @@ class Predictor:
 
     def predictions(self, task: DownstreamTask, top: int = TOP) -> Iterator[Prediction]:
         """In the order in which the examples were given."""
-        if top < 1:
-            raise UniterError(f"Cannot give the top {top}. Ask for 1 or more.")
+        check_top(top)
         order, size = task.corpus.rows.argsort(), self._batch_size(task)
         for start in range(0, len(order), size):
             examples = order[start : start + size]
@@ -147,4 +146,9 @@ class Predictor:
         sample = np.linspace(0, count - 1, min(count, 64)).astype(np.int64)
         tokens = task.sequences(sample).lengths.clip(min=SEQUENCE_OF_VECTORS).sum() / len(sample)
         on_cpu = self.model.device.type == "cpu"
-        return max(int((CPU_TOKENS_PER_BATCH if on_cpu else GPU_TOKENS_PER_BATCH) / tokens), 1)
+        return max(int((CPU_TOKENS_PER_PACK if on_cpu else GPU_TOKENS_PER_BATCH) / tokens), 1)
+
+
+def check_top(top: int) -> None:
+    if top < 1:
+        raise UniterError(f"Cannot give the top {top}. Ask for 1 or more.")

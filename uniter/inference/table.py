@@ -13,7 +13,7 @@ from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes
 from uniter.importers.vectors import Headings
 from uniter.inference.examples import open_task
-from uniter.inference.predictor import TOP, Predictor
+from uniter.inference.predictor import TOP, Predictor, check_top
 from uniter.inference.table_images import use_photos, use_stores
 from uniter.inference.table_rows import read_given
 from uniter.tasks.finetuning.predictions import write_json_lines, write_spreadsheet
@@ -45,8 +45,9 @@ def predict_table(
     """
     table, path = Path(table), Path(out) if out else None
     is_csv = _check_output(path, [table, *([boxes.path] if boxes else [])]) == ".csv"
-    if top is not None and top < 1:
-        raise UniterError(f"Cannot give the top {top}. Ask for 1 or more.")
+    if top is None:
+        top = 1 if is_csv else TOP
+    check_top(top)
     if features and (images or boxes):
         raise UniterError("A store has its images and boxes. Give --features alone.")
     config, processor = predictor.model.config, predictor.processor
@@ -64,7 +65,7 @@ def predict_table(
         elif data.needs.images:
             sources = list(map(Path, images))
             use_photos(data, processor.finder, sources, table.parent, boxes, scratch / "features")
-        found = predictor.predictions(open_task(config, data), top or (1 if is_csv else TOP))
+        found = predictor.predictions(open_task(config, data), top)
         shown = tqdm(found, "Predicting", len(data.all_rows), unit=" rows", delay=1)
         rows = (
             _as_shown(row) | {"predictions": own}

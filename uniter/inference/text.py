@@ -1,6 +1,7 @@
 """Texts to the wordpieces that training would have made of them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain, islice
 
 import numpy as np
@@ -8,7 +9,7 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from uniter.data.tokens import Wordpieces
+from uniter.data.tokens import Vocabulary, Wordpieces
 
 TEXTS_AT_A_TIME = 8192
 
@@ -20,6 +21,10 @@ class TextEncoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary.of(self.tokenizer)
 
     def ids(self, texts: Sequence[str], keep_masks: bool = False) -> list[list[int]]:
         """Without CLS and SEP. A typed "[SEP]" is only text; so is "[MASK]", unless kept."""

@@ -32,6 +32,12 @@ def task_settings(values: Any) -> TaskSettings:
     return TASKS[values["name"]].Settings.model_validate(values)
 
 
+def stored_settings(task: type[DownstreamTask], stored: dict[str, Any]) -> TaskSettings:
+    """From a saved model's `config.task`, which may hold more than settings."""
+    known = stored.keys() & task.Settings.model_fields
+    return task.Settings(**{key: stored[key] for key in known})
+
+
 def trained_task(checkpoint: Checkpoint) -> str | None:
     """The task that a checkpoint was finetuned for. The original's show it by their head."""
     if name := (checkpoint.fields.get("task") or {}).get("name"):

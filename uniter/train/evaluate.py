@@ -8,7 +8,7 @@ from typing import Any, get_args
 import numpy as np
 import xxhash
 
-from uniter.files import sha256, write_json
+from uniter.files import write_json
 from uniter.tasks.pretraining.source import Objective
 from uniter.tasks.pretraining.task import Validation
 from uniter.train.saved import SavedModel
@@ -43,7 +43,7 @@ def evaluate(*arguments: Any, out: str | Path | None = None, **options: Any) -> 
 def _fingerprint(saved: SavedModel) -> str:
     """Changes with anything that a score depends on, so that stale progress is never used."""
     corpus, checkpoint = saved.corpus, saved.checkpoint
-    facts = saved.world.precision, saved.split, sha256(corpus.data.path), checkpoint.fields
+    facts = saved.world.precision, saved.split, corpus.data.digest, checkpoint.fields
     digest = xxhash.xxh3_128(repr(facts).encode())
     for name in sorted(checkpoint.tensors):
         digest.update(checkpoint.tensors[name].float().contiguous().numpy().data)

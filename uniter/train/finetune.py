@@ -22,19 +22,15 @@ from uniter.train.checks.quick import preflight
 from uniter.train.checks.texts import check_tokenizer
 from uniter.train.config import FinetuneConfig
 from uniter.train.engine import World
-from uniter.train.loop import train
-from uniter.train.output import Output
+from uniter.train.run import run_to_end
+from uniter.train.saved import scoring_share
 from uniter.train.splits import validation_corpus
 from uniter.train.start import build_model, load_start, room_for_wordpieces
 
 
 def finetune(config: FinetuneConfig) -> Path:
     """Start, resume or recognise as finished the run in `config.output`. Returns its model."""
-    output = Output(config)
-    if not output.is_finished():
-        world = World(config.precision, config.deepspeed)
-        train(config, world, *build_finetuning(config, world))
-    return output.model
+    return run_to_end(config, build_finetuning)
 
 
 def build_finetuning(
@@ -70,7 +66,8 @@ def build_finetuning(
     held_out = validation_corpus(data, config.data, room)
     if not checked:
         preflight(config, {"data": corpus}, findings)
-    validation = task_class(settings, model.config, held_out, share) if held_out else None
+    scoring = scoring_share(world, config.tokens_per_pack)
+    validation = task_class(settings, model.config, held_out, scoring) if held_out else None
     training = task_class(settings, model.config, corpus, share)
     return model, tokenizer, Finetuning(training, validation, config.examples_per_step, config.seed)
 

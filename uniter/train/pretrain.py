@@ -16,19 +16,14 @@ from uniter.train.checks.quick import preflight
 from uniter.train.checks.texts import check_tokenizer
 from uniter.train.config import MixedDataSettings, PretrainConfig
 from uniter.train.engine import World
-from uniter.train.loop import train
-from uniter.train.output import Output
+from uniter.train.run import run_to_end
 from uniter.train.splits import validation_corpus
 from uniter.train.start import build_model, load_start, room_for_wordpieces
 
 
 def pretrain(config: PretrainConfig) -> Path:
     """Start, resume or recognise as finished the run in `config.output`. Returns its model."""
-    output = Output(config)
-    if not output.is_finished():
-        world = World(config.precision, config.deepspeed)
-        train(config, world, *build_pretraining(config, world))
-    return output.model
+    return run_to_end(config, build_pretraining)
 
 
 def build_pretraining(

@@ -13,14 +13,12 @@ from uniter.ops.precision import Precision
 from uniter.tasks import vcr
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
-from uniter.tasks.registry import PRETRAINING, TASKS, trained_task
+from uniter.tasks.registry import PRETRAINING, TASKS, stored_settings, trained_task
 from uniter.tasks.task import Share
 from uniter.train.config import TOKENS_PER_PACK, ModelSettings
 from uniter.train.engine import World
 from uniter.train.paths import fits_kernels, warn_unavailable
-from uniter.train.start import build_model, load_start, room_for_wordpieces
-
-CPU_TOKENS_PER_PACK = 4096  # a pack's activations then stay in the cache
+from uniter.train.start import CPU_TOKENS_PER_PACK, build_model, load_start, room_for_wordpieces
 
 
 class SavedModel:
@@ -100,12 +98,10 @@ class SavedModel:
         self.share = scoring_share(self.world)
         self.task: DownstreamTask | None = None
         if task_class:
-            known = {key: stored[key] for key in stored.keys() & task_class.Settings.model_fields}
-            self.task = task_class(
-                task_class.Settings(**known), self.model.config, self.corpus, self.share
-            )
+            known = stored_settings(task_class, stored)
+            self.task = task_class(known, self.model.config, self.corpus, self.share)
 
 
-def scoring_share(world: World) -> Share:
-    tokens = CPU_TOKENS_PER_PACK if world.device.type == "cpu" else TOKENS_PER_PACK
+def scoring_share(world: World, most: int = TOKENS_PER_PACK) -> Share:
+    tokens = min(most, CPU_TOKENS_PER_PACK) if world.device.type == "cpu" else most
     return Share(world.rank, world.size, tokens)

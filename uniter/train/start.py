@@ -20,6 +20,7 @@ from uniter.train.config import ModelSettings
 Model = TypeVar("Model", bound=UniterPreTrainedModel)
 
 ORIGINAL_TOKENIZER = "google-bert/bert-base-cased"
+CPU_TOKENS_PER_PACK = 4096  # in scoring: a pack's activations then stay in the cache
 
 # The modules whose weights only mean something for one detector's features.
 DETECTOR_MODULES = (

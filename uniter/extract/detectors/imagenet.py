@@ -4,6 +4,7 @@ from abc import abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models import ResNet, resnet50
@@ -43,8 +44,9 @@ class ImageNetDetector(Detector):
             "weights": identify(weights),
             "image_size": self.image_size,
         }
-        resnet = resnet50()
-        load_weights(resnet, read_weights(weights), weights)
+        with torch.device("meta"):  # random weights would take longer than reading the real ones
+            resnet = resnet50()
+        load_weights(resnet.to_empty(device="cpu"), read_weights(weights), weights)
         self.classifier = resnet.fc.to(self.runtime.device)
         self.build(resnet)
 

@@ -117,9 +117,8 @@ def _readings(
     if not (fusion := getattr(model, "fusion", None)):
         return {}
     readings = {}
-    for kind, found in fusion.method.readings(model.fusion_inputs(model.embed(batch))).items():
-        rows = model.mean_over_rows(found.float(), batch.layout)
-        rows = rows[shown] if len(rows) == len(sequences.lengths) else rows
+    for kind, found in model.fusion_readings(batch).items():
+        rows = found[shown] if len(found) == len(sequences.lengths) else found
         # MLDL's side information comes last, and has no weight.
         readings[kind] = dict(zip(fusion.names, rows.mean(0).tolist(), strict=False))
     return readings

@@ -140,6 +140,9 @@ class UniterForTask(UniterPreTrainedModel):
             embedded = Embedded(None, Layout.of(rows, rows), given)
         else:
             raise UniterError("This model has no encoder: give it `vectors`.")
+        return self.task_output(embedded, labels)
+
+    def task_output(self, embedded: Embedded, labels: Tensor | None) -> TaskOutput:
         logits = self.logits(embedded)
         if labels is None:
             return TaskOutput(logits=logits)
@@ -171,6 +174,12 @@ class UniterForTask(UniterPreTrainedModel):
         count = len(pooled[0])
         sequences = torch.arange(count, device=self.device) * len(layout.starts) // count
         return [*pooled, *(take_rows(each, sequences) for each in vectors)]
+
+    def fusion_readings(self, batch: PackedBatch) -> dict[str, Tensor]:
+        """The fusion's, such as its gates, as [rows, modalities]."""
+        assert self.fusion
+        found = self.fusion.method.readings(self.fusion_inputs(self.embed(batch)))
+        return {kind: self.mean_over_rows(own.float(), batch.layout) for kind, own in found.items()}
 
     def pack_losses(self, pack: Pack) -> dict[str, Tensor]:
         [(name, targets)] = pack.targets.items()

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers.utils import can_return_tuple
 
 from uniter.batch import PackedBatch
 from uniter.errors import UniterError
@@ -68,13 +67,11 @@ class UniterForImageTextRetrieval(UniterForTask):
         true = (scores * labels).sum(1, keepdim=True)
         return ((MARGIN + scores - true).relu() * (labels == 0)).sum(1) / (labels.shape[1] - 1)
 
-    @can_return_tuple
-    def forward(self, *args: Any, **kwargs: Any) -> TaskOutput:
-        output = super().forward(*args, **kwargs | {"return_dict": True})
+    def task_output(self, embedded: Embedded, labels: Tensor | None) -> TaskOutput:
+        output: Any = super().task_output(embedded, labels)
         if self.is_contrastive:
-            inputs = {k: v for k, v in kwargs.items() if k not in ("labels", "vectors")}
-            text, image = self.get_embeddings(*args, **inputs)
-            output.logits = output.logits + itc.similarities(text[:, None], image[:, None])[:, 0]
+            text, image = self._encode_apart(embedded).split(1, dim=1)
+            output.logits = output.logits + itc.similarities(text, image)[:, 0]
         return output
 
     def get_embeddings(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
@@ -87,7 +84,8 @@ class UniterForImageTextRetrieval(UniterForTask):
                 f"{self.name_or_path} cannot embed texts and images apart. "
                 "Finetune it for retrieval with task.contrastive=true."
             )
-        embeddings = self._embed_apart(PaddedInputs.pack(self.config, *args, **kwargs).batch)
+        batch = PaddedInputs.pack(self.config, *args, **kwargs).batch
+        embeddings = self._encode_apart(self.embed(batch))
         return embeddings[:, 0], embeddings[:, 1]
 
     def embed(self, batch: PackedBatch) -> Embedded:
@@ -100,21 +98,19 @@ class UniterForImageTextRetrieval(UniterForTask):
         """An "itc" target is a group of examples, and its labels are their images' ids."""
         if not (groups := pack.targets.get("itc")):
             return super().pack_losses(pack)
-        embeddings = self._embed_apart(pack.batch).unflatten(0, groups.labels.shape)
+        embeddings = self._encode_apart(self.embed(pack.batch)).unflatten(0, groups.labels.shape)
         return {"itc": (itc.loss(embeddings, groups.labels).sum(1) * groups.real).sum()}
 
     def pack_outputs(self, pack: Pack) -> dict[str, Tensor]:
         if not (targets := pack.targets.get("itc")):
             return super().pack_outputs(pack)
-        embeddings = self._embed_apart(pack.batch)
+        embeddings = self._encode_apart(self.embed(pack.batch))
         return {"example": targets.labels[targets.real], "output": embeddings[targets.real]}
 
-    def _embed_apart(self, batch: PackedBatch) -> Tensor:
+    def _encode_apart(self, embedded: Embedded) -> Tensor:
         """[sequences, 2, itc.WIDTH]"""
-        layout = batch.layout
-        states = self.uniter.encoder(
-            self.embed(batch).states, replace(layout, segments=layout.apart)
-        )
+        layout = embedded.layout
+        states = self.uniter.encoder(embedded.states, replace(layout, segments=layout.apart))
         return self.itc_output(*self.pool(states, layout))
 
     def embed_text(self, batch: PackedBatch) -> Embedded:
