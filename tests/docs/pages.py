@@ -1,0 +1,50 @@
+"""The manual's pages, as a Markdown parser sees them."""
+
+import re
+import shlex
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+from markdown_it import MarkdownIt
+
+ROOT = Path(__file__).parents[2]
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
+NOT_RUN = "<!-- not run: "
+
+
+class Block(NamedTuple):
+    """`runs` unless the line above it is `<!-- not run: REASON -->`."""
+
+    language: str
+    text: str
+    runs: bool
+
+
+def tokens(page):
+    return MarkdownIt().enable("table").parse((ROOT / page).read_text())
+
+
+def blocks(page):
+    return [
+        Block(token.info, token.content, not before.content.startswith(NOT_RUN))
+        for before, token in pairwise(tokens(page))
+        if token.type == "fence"
+    ]
+
+
+def commands(script):
+    """Each command's words."""
+    lines = script.replace("\\\n", " ").splitlines()
+    return [words for line in lines if (words := shlex.split(line, comments=True))]
+
+
+def links(page):
+    inline = [child for token in tokens(page) for child in token.children or ()]
+    return [link for each in inline if (link := each.attrGet("href") or each.attrGet("src"))]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    titles = [text.content for tag, text in pairwise(tokens(page)) if tag.type == "heading_open"]
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}

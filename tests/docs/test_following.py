@@ -1,0 +1,90 @@
+"""The README, the tutorial and the page on extending, run as they are written."""
+
+import csv
+import re
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+
+from tests.docs.pages import blocks, commands
+from uniter.cli.main import main
+from uniter.demo.scenes import Scene
+from uniter.fusion import FUSIONS
+from uniter.importers import import_examples
+from uniter.tasks.registry import TASKS
+
+NEW = Scene("red", "square", "white", (60, 70, 40))
+
+
+def indoors(text):
+    """The pages speak of rooms."""
+    return text.replace("ground", "wall").replace("square", "chair")
+
+
+@pytest.fixture
+def scenes(tmp_path, monkeypatch):
+    """Works in a folder with generated photos and tables, the latter as the README shows them."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("UNITER_CACHE", str(tmp_path / "cache"))
+    rng = np.random.default_rng(0)
+    drawn = [Scene.random(rng) for _ in range(40)]
+    scenes = {f"{scene.ground}/{number}.jpg": scene for number, scene in enumerate(drawn)}
+    [sample] = [block.text for block in blocks("README.md") if block.language == "csv"]
+    Path("sample.csv").write_text(sample)
+    assert import_examples("vqa", "sample.csv", "sample").unlabelled == {}
+
+    questions, captions = [sample.splitlines()[0].split(",")], [["image", "caption"]]
+    for name, scene in scenes.items():
+        Path("photos", name).parent.mkdir(parents=True, exist_ok=True)
+        scene.draw().save(Path("photos", name))
+        questions += [[name, *map(indoors, pair)] for pair in scene.questions()]
+        captions += [[name, indoors(caption)] for caption in scene.captions()]
+    NEW.draw().save("new.jpg")
+    for file, rows in (("questions.csv", questions), ("captions.csv", captions)):
+        with Path(file).open("w", encoding="utf-8-sig", newline="") as table:
+            csv.writer(table).writerows(rows)
+    return scenes
+
+
+def follow(page, capsys):
+    """What each command printed, in a list under its name; and each block, under "python"."""
+    printed, names = {}, {"__name__": "manual"}
+    for block in blocks(page):
+        assert block.language in ("sh", "python", "csv")
+        if block.runs and block.language == "python":
+            exec(compile(block.text, f"<a block of {page}>", "exec"), names)
+            printed.setdefault("python", []).append(capsys.readouterr().out)
+        for words in commands(block.text) if block.runs and block.language == "sh" else ():
+            assert words[0] == "uniter", f"Mark the block with {words} as not run"
+            status, (out, error) = main(words[1:]), capsys.readouterr()
+            assert status == 0, f"{words}\n{out}{error}"
+            printed.setdefault(words[1], []).append(out)
+    return printed
+
+
+@pytest.mark.hub
+@pytest.mark.once
+def test_a_reader_gets_what_the_pages_promise(scenes, capsys):
+    """One folder for all pages, so a step that a later page repeats finds its work done."""
+    printed = follow("README.md", capsys)
+    assert printed["predict"][0].split()[1] == NEW.ground
+    assert printed["python"][0].startswith(f"[{{'answer': '{NEW.ground}'")
+    best = re.findall(r"\S+\.jpg", printed["search"][0])[0]
+    assert scenes[best].colour == "red"
+    assert Path("words.png").read_bytes().startswith(b"\x89PNG")
+
+    printed = follow("docs/tutorial.md", capsys)
+    assert "No faults. Warnings: 0." in printed["check"][0]
+    assert float(printed["evaluate"][0].split()[-1]) > 0.6
+    assert printed["python"][0].split() == [NEW.ground, NEW.colour]
+    assert best in printed["python"][1]
+    assert len(Path("answers.csv").read_text().splitlines()) == 1 + 3 * len(scenes)
+    assert Path("runs/vqa/report.png").is_file() and "wall" in Path("why.html").read_text()
+
+    with patch.dict(TASKS), patch.dict(FUSIONS):
+        imported, extracted, *_, answered = follow("docs/extending.md", capsys)["python"]
+    assert sum(map(int, re.findall(r"\d+", imported))) == len(scenes)
+    assert f"{len(scenes)} extracted" in extracted and "'answer'" in answered
+    assert "balanced_accuracy" in Path("runs/own/log.jsonl").read_text()

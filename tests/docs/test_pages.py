@@ -1,0 +1,99 @@
+"""What can be checked of every page without running it."""
+
+import ast
+import re
+import subprocess
+import sys
+from typing import get_args
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, links
+from uniter.cli.main import COMMANDS, build_parser
+from uniter.importers import FORMATS
+from uniter.importers.features import FEATURE_FORMATS
+from uniter.settings import Section
+from uniter.tasks.registry import TASKS
+from uniter.train.config import FinetuneConfig, PretrainConfig
+from uniter.train.config_file import load_config
+
+SCHEMAS = {"uniter.cli.pretrain": PretrainConfig, "uniter.cli.finetune": FinetuneConfig}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_and_anchors_resolve(page):
+    broken = []
+    for link in map(urlsplit, links(page)):
+        target = (ROOT / page).parent / unquote(link.path) if link.path else ROOT / page
+        if link.scheme:
+            continue
+        if not target.exists() or (link.fragment and link.fragment not in anchors(target)):
+            broken.append(link.geturl())
+    assert not broken
+
+
+def test_the_readme_lists_every_page():
+    assert set(PAGES) - set(links("README.md")) == {"README.md"}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_code_parses_and_names_real_formats_presets_and_keys(page):
+    for block in blocks(page):
+        if block.language == "python":
+            ast.parse(block.text)
+        for words in commands(block.text) if block.language == "sh" else ():
+            parse_if_ours(words)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_commands_that_are_not_run_are_accepted_by_their_programs(page):
+    for words in (w for block in blocks(page) if not block.runs for w in commands(block.text)):
+        if words[0] == "make":
+            subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True)
+        elif words[0] == "pip":
+            subprocess.run([sys.executable, "-m", *words, "--help"], check=True)
+        else:
+            assert parse_if_ours(words), words
+
+
+def parse_if_ours(words):
+    """Whether the words start uniter, by itself or through a launcher."""
+    starts = (i for i, word in enumerate(words) if word in COMMANDS)
+    if (start := next(starts, None)) is None:
+        assert words[0] != "uniter", words
+        return False
+    arguments = build_parser().parse_args(words[start:])
+    if words[start] == "import":
+        assert arguments.format in {*FORMATS, *FEATURE_FORMATS}
+    schema = SCHEMAS.get(arguments.run.__module__)
+    if schema and not arguments.config.endswith(".yaml"):
+        load_config(schema, arguments.config, arguments.overrides)
+    return True
+
+
+def keys_of(section, prefix=""):
+    for name, field in section.model_fields.items():
+        kinds = (field.annotation, *get_args(field.annotation))
+        inner = [kind for kind in kinds if isinstance(kind, type) and issubclass(kind, Section)]
+        yield prefix + name
+        for kind in inner:
+            yield from keys_of(kind, f"{prefix}{name}.")
+
+
+def undocumented(keys, page):
+    """A key may be written whole, or as its last part, as in the table of its section."""
+    spans = re.findall(r"`([\w.]+)`", (ROOT / page).read_text())
+    named = {part for span in spans for part in span.split(".")}
+    return sorted(key for key in keys if key.rpartition(".")[2] not in named)
+
+
+def test_the_reference_names_every_key():
+    """It leaves the tasks' and the fusions' keys to their pages."""
+    keys = {*keys_of(PretrainConfig), *keys_of(FinetuneConfig)}
+    fusion = {key for key in keys if key.startswith("fusion.")}
+    task = {key for each in TASKS.values() for key in keys_of(each.Settings, "task.")}
+    assert {"model.preset", "data.mix", "fusion.width"} <= keys
+    assert not undocumented(keys - fusion - task | {"task.name"}, "docs/config.md")
+    assert not undocumented(task - {"task.name"}, "docs/tasks.md")
+    assert not undocumented(fusion, "docs/fusion.md")
