@@ -117,7 +117,8 @@ def test_referring_reports_its_ceiling(build):
     *_, run, _ = build(
         "referring",
         "data.train_split=some",
-        rows=[{"box": boxes[0], "split": "some"}] + [{"box": box, "split": "val"} for box in boxes],
+        rows=[{"box": boxes[0], "split": "some", "images": ["1.jpg"]}]
+        + [{"box": box, "split": "val"} for box in boxes],
     )
     validation = run.validation
     assert validation.scores(np.arange(4), np.zeros((4, 1), int)) == {
