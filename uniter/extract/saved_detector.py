@@ -54,7 +54,8 @@ def rebuild_detector(
             f"This model's detector has the weights {saved.weights!r}, which uniter loads only if "
             "you name them. Give their file or hub id with --weights (in Python, weights=...)."
         )
-    options = saved.model_dump(exclude_none=True) | {"weights": weights or saved.weights}
+    options = saved.model_dump(exclude_none=True)
+    options["weights"] = weights or saved.weights
     return build_detector(**options, runtime=runtime)
 
 

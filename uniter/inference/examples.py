@@ -77,7 +77,8 @@ def open_examples(
 
 
 def _regions(examples: Sequence[Example], needs: Needs, finder: RegionFinder) -> list[Regions]:
-    images, boxes = [], []
+    images: list[Any] = []
+    boxes: list[Any] = []
     for example in examples:
         own, own_boxes = _images(example), example.get("boxes")
         if len(own) != needs.images:

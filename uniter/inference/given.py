@@ -117,7 +117,7 @@ def given_columns(examples: Sequence[Example], needs: Needs) -> dict[str, pa.Arr
     for name, count in needs.texts.items():
         values = [example.get(name) for example in examples]
         for value in values:
-            texts = [value] if count == 1 else value if isinstance(value, list | tuple) else []
+            texts: Any = [value] if count == 1 else value if isinstance(value, list | tuple) else []
             if len(texts) != count or not all(isinstance(text, str) for text in texts):
                 wanted = "a string" if count == 1 else f"a list of {count} strings"
                 raise UniterError(f"This model needs {name}, as {wanted}.")

@@ -38,7 +38,7 @@ Images = Photo | Regions | Sequence[Any]
 
 
 class Inputs(BatchFeature):
-    def to(self, device: torch.device | str) -> Self:  # type: ignore[override]
+    def to(self, device: torch.device | str) -> Self:
         """transformers' own would not reach a fusion's ready vectors."""
         return type(self)(to_device(self.data, device))
 
@@ -110,7 +110,7 @@ class UniterProcessor:
 
     @cached_property
     def encoder(self) -> TextEncoder | None:
-        return self.tokenizer and TextEncoder(self.tokenizer)
+        return TextEncoder(self.tokenizer) if self.tokenizer else None
 
     def regions(self, images: Images, boxes: ArrayLike | None = None) -> list[Regions]:
         """Of one image or a list, with features rounded as a store rounds them.
@@ -157,12 +157,13 @@ class UniterProcessor:
     def _plain_inputs(self, images: Any, text: Any, boxes: Any, keep_masks: bool) -> dict[str, Any]:
         texts = [] if text is None else [text] if isinstance(text, str) else list(text)
         regions = [] if images is None else self.regions(images, boxes)
-        count, inputs = max(len(texts), len(regions)), {}
+        count = max(len(texts), len(regions))
         if not count or {len(texts), len(regions)} - {0, 1, count}:
             raise UniterError(
                 f"There are {len(regions)} images and {len(texts)} texts. Give as many of each, "
                 "or one of either, or one side alone."
             )
+        inputs: dict[str, Any] = {}
         if texts:
             rows = self._token_ids(texts, keep_masks) * (count // len(texts))
             inputs |= text_inputs(np.concatenate(rows), np.array([len(row) for row in rows]))

@@ -65,7 +65,7 @@ class RegionFinder:
         is_named, settings = self._detector or self._weights, self.config.box_settings
         return {
             "detector": self.detector.identity if is_named else self.config.detector,
-            "box_settings": [vars(self._rule)] * len(settings or [0]) if self._rule else settings,
+            "box_settings": [vars(self._rule)] * len(settings or [{}]) if self._rule else settings,
         }
 
     def check(self, source: str, identity: dict[str, Any], feature_size: int) -> None:

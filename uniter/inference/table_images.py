@@ -83,7 +83,7 @@ def use_photos(
         ]
 
         manifest = Manifest(detector={}, feature_size=finder.config.feature_size, num_classes=0)
-        order = []
+        order: list[int] = []
         with StoreWriter(scratch, manifest) as writer:
             for store, has_boxes in zip(stores, with_boxes, strict=True):
                 found = finder.stream(

@@ -53,10 +53,10 @@ def read_given(
         headings = {name: vectors.get(name, [name]) for name in config.vector_names}
         format = with_vectors(format, headings, path)
 
-    rows: Iterator[Any] = format.read(path, {**columns, "split": ""})
+    rows: Iterator[Any] = iter(format.read(path, {**columns, "split": ""}))
     if (first := next(rows, None)) is None:
         raise UniterError(f"{path} has no rows below its header. Add some.")
-    types = reader.types | format.targets
+    types = {**reader.types, **format.targets}
     schema = pa.schema({name: types[name] for name in types if name in first})
     rows, batches = chain([first], rows), []
     while chunk := list(islice(rows, ROWS_PER_BATCH)):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from uniter.data.corpus import open_corpus
 from uniter.data.example_data import ExampleData, Needs
@@ -92,7 +93,8 @@ class SavedModel:
         self.model = build_model(model_class, checkpoint, vocabulary, settings, data.store.stores)
         self.runner = self.world.runner(self.model.to(self.world.device, self.world.dtype))
         if kernels and fits_kernels(self.world, self.model.config):
-            self.model.uniter.encoder.use_kernels()
+            encoder: Any = self.model.get_submodule("uniter.encoder")
+            encoder.use_kernels()
         elif kernels:
             warn_unavailable("kernels")
         self.share = scoring_share(self.world)
