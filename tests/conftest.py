@@ -33,11 +33,10 @@ def real_data():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_wordpiece_cache(tmp_path_factory):
+def private_cache(tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("assets"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("HF_ASSETS_CACHE", folder)
-        patch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", folder)
+        patch.setenv("UNITER_CACHE", folder)
         yield
 
 

@@ -10,5 +10,5 @@ optimizer:
   warmup: 0.1
   max_grad_norm: 2
 data:
-  examples: data/coco/examples
+  examples: data/coco/retrieval
   features: data/coco/features

@@ -8,13 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
+from transformers import DetrConfig, DetrForObjectDetection
 
 from uniter.bench.contest import Contender, contest
 from uniter.data.store import FeatureStore, Regions
 from uniter.extract import BoxRule, Detector, build_detector, decode_image, extract
 
 SHAPES = [(640, 480), (640, 427), (640, 480), (480, 640)]  # COCO's commonest
+BACKBONE = {"model_type": "resnet", "out_features": ["stage4"]}
 
 
 def bench_extraction(repeats: int = 3) -> dict[str, Any]:
@@ -24,7 +25,7 @@ def bench_extraction(repeats: int = 3) -> dict[str, Any]:
         folder = Path(scratch)
         _draw(folder / "photos", images)
         torch.manual_seed(0)
-        config = DetrConfig(backbone_config=ResNetConfig(out_features=["stage4"]), num_labels=91)
+        config = DetrConfig.from_dict({"backbone_config": BACKBONE, "num_labels": 91})
         DetrForObjectDetection(config).save_pretrained(folder / "detr")
         detector = build_detector("detr", weights=folder / "detr")
 

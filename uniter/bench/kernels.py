@@ -218,15 +218,20 @@ def _adamw(work: Workload) -> Contest:
 
     start, gradient = (LEARNING_RATE * work.normal(work.parameters).float() for _ in range(2))
     step, rate, scale, overflow = (start.new_tensor(x) for x in (0, LEARNING_RATE, 1, 0))
-    scalars = {"step": step, "learning_rate": rate, "grad_scale": scale, "overflow": overflow}
+    options: dict[str, Any] = ADAMW | {
+        "step": step,
+        "learning_rate": rate,
+        "grad_scale": scale,
+        "overflow": overflow,
+    }
     master, copy = start.clone(), start.to(work.dtype)
     first, second = torch.zeros_like(start), torch.zeros_like(start)
 
     def ours() -> list[Tensor]:
-        adamw_step(master, gradient, first, second, copy, **scalars, **ADAMW)
+        adamw_step(master, gradient, first, second, copy, **options)
         return [master]
 
-    def torch_step(dtype: torch.dtype, **options: bool) -> Run:
+    def torch_step(dtype: torch.dtype, **options: Any) -> Run:
         weights = start.to(dtype, copy=True)
         weights.grad = gradient.to(dtype)
         optimizer = torch.optim.AdamW([weights], LEARNING_RATE, **ADAMW, **options)

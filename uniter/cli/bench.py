@@ -43,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmark("kernels", "each Triton kernel, beside the library", _measure_kernels, _show_kernels)
     about = "fusions, beside their direct formulas"
     benchmark("fusion", about, _measure_fusion, _show_fusion, repeats=15)
+    about = "every command and Python call, on a small and a large input"
+    benchmark("commands", about, _measure_commands, _show_commands)
     about = "start-up and memory at the paper's corpus size"
     scale = benchmark("scale", about, _measure_scale, _show_scale)
     scale.add_argument("--fraction", type=float, default=1.0, help="of that size (default: 1)")
@@ -123,6 +125,19 @@ def _show_fusion(result: dict[str, Any]) -> None:
         widths = f"{', '.join(map(str, case['input_dims']))} -> {case['output_dim']}"
         times = "{uniter:9.2f} ms{direct:9.2f} ms".format(**case["milliseconds"])
         print(f"  {case['fusion']:12}{widths:26}{case['batch']:5}{times}{case['speedup']:8.2f}x")
+
+
+def _measure_commands(arguments: argparse.Namespace) -> dict[str, Any]:
+    from uniter.bench.commands import bench_commands
+
+    return bench_commands()
+
+
+def _show_commands(result: dict[str, Any]) -> None:
+    columns = "start-up", "small input", "small", "large input", "large"
+    rows = {name: {c: case.get(c, "") for c in columns} for name, case in result["cases"].items()}
+    print("CPU seconds on one thread of {device}".format(**result))
+    print(markdown_table("", rows, lambda cell: cell if isinstance(cell, str) else f"{cell:.3g}"))
 
 
 def _measure_scale(arguments: argparse.Namespace) -> dict[str, Any]:

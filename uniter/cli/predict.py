@@ -12,6 +12,7 @@ from uniter.cli.one_input import (
     open_predictor,
     read_example,
 )
+from uniter.cli.tables import printable
 from uniter.errors import UniterError
 
 ONE_INPUT = ("image", "text", "box", "choice", "rationale")
@@ -94,6 +95,4 @@ def _line(answer: dict[str, Any]) -> str:
     shown = {key: f"{v:.6g}" if isinstance(v, float) else v for key, v in answer.items()}
     score = f"{answer['score']:.3f}  " if shown.pop("score", None) else ""
     rest = [str(v) if len(shown) == 1 else f"{key}: {v}" for key, v in shown.items()]
-    # A model from outside must not write control codes to the terminal.
-    text = "".join(c if c.isprintable() else repr(c)[1:-1] for c in ", ".join(rest))
-    return (score + text).strip()
+    return (score + printable(", ".join(rest))).strip()

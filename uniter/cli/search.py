@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from uniter.cli.one_input import add_model_arguments, open_predictor
+from uniter.cli.tables import printable
 from uniter.errors import UniterError
 
 
@@ -79,5 +80,4 @@ def _report(query: str, ranking: Any, kind: str) -> str:
     for hit in ranking.hits:
         found = hit["image"] if "image" in hit else f"{hit['caption']} (line {hit['line']})"
         lines.append(f"{hit['score']:8.3f}  {found}")
-    # Names and captions from outside must not write control codes to the terminal.
-    return "\n".join("".join(c if c.isprintable() else repr(c)[1:-1] for c in s) for s in lines)
+    return "\n".join(map(printable, lines))

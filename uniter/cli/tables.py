@@ -1,4 +1,4 @@
-"""Tables for the terminal, which paste into Markdown."""
+"""Text for the terminal: tables that paste into Markdown, and lines that are safe to print."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -13,3 +13,8 @@ def markdown_table(
     lines += [[name, *(as_text(row[column]) for column in columns)] for name, row in rows.items()]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("| " + " | ".join(map(str.ljust, line, widths)) + " |" for line in lines)
+
+
+def printable(text: str) -> str:
+    """Names, captions and answers from outside must not write control codes to the terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

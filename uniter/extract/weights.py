@@ -132,16 +132,3 @@ def load_weights(
 
 def _matters(name: str) -> bool:
     return not name.endswith("num_batches_tracked")
-
-
-def load_pretrained(kind: Any, source: Path | str, name: str, **options: Any) -> Any:
-    """A model of transformers, from safetensors that hold all its weights and no others."""
-    network, report = kind.from_pretrained(
-        source, use_safetensors=True, output_loading_info=True, **options
-    )
-    if misfits := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
-        raise UniterError(
-            f"{len(misfits)} tensors are missing from {source} or unexpected there, such as "
-            f"{misfits[0]}. Give the weights of {name}."
-        )
-    return network

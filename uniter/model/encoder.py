@@ -111,7 +111,7 @@ class Encoder(nn.Module):
     def use_kernels(self) -> None:
         """Switch to the Triton kernels, which the device and the model's sizes must fit."""
         for module in self, *self.layer:
-            module.uses_kernels = True  # type: ignore[assignment]
+            module.uses_kernels = True
 
     def compile_blocks(self) -> None:
         """Compile in place. All blocks share one compilation for each size of pack."""
@@ -121,3 +121,8 @@ class Encoder(nn.Module):
         self.is_compiled = True
         for block in self.layer:
             block.compile(dynamic=False)
+
+
+def encoder_of(model: nn.Module) -> Encoder:
+    [encoder] = (module for module in model.modules() if isinstance(module, Encoder))
+    return encoder

@@ -80,7 +80,7 @@ class UniterPreTrainedModel(PreTrainedModel):
         source, afresh = checkpoint.source, tuple(afresh)
         # The original stores fp16, which is no format to go on training in.
         options.setdefault("dtype", config.dtype or "float32")
-        with _without_load_report():
+        with without_load_report():
             loaded: Any = super().from_pretrained(
                 None,
                 config=config,
@@ -149,8 +149,8 @@ def _some(names: list[str]) -> str:
 
 
 @contextmanager
-def _without_load_report() -> Iterator[None]:
-    """transformers' own report calls a missing weight harmless. `_account` replaces it."""
+def without_load_report() -> Iterator[None]:
+    """transformers' own report calls a missing weight harmless. Callers make their own."""
     verbosity = transformers_logging.get_verbosity()
     had_bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()

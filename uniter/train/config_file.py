@@ -18,7 +18,7 @@ Config = TypeVar("Config", bound=TrainConfig)
 def load_config(schema: type[Config], source: str | Path, overrides: Iterable[str] = ()) -> Config:
     """`source` is a YAML file, or the name of a preset in `configs/<schema.kind>/`."""
     path = find_config(schema.kind, source)
-    values = _parse(path.read_bytes(), str(path))
+    values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise UniterError(f"{path} must hold `key: value` lines.")
     for override in overrides:
@@ -47,7 +47,7 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         values = values[section]
     # Plain values stay text for pydantic to read: to YAML, `output=007` is the number 7.
     is_yaml = text == "null" or text.startswith(("{", "["))
-    values[last] = _parse(text, f"The override {override!r}") if is_yaml else text
+    values[last] = parse_yaml(text, f"The override {override!r}") if is_yaml else text
 
 
 class _Loader(yaml.SafeLoader):
@@ -61,7 +61,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def _parse(text: str | bytes, source: str) -> Any:
+def parse_yaml(text: str | bytes, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:

@@ -4,6 +4,7 @@ import logging
 from typing import NamedTuple, Self
 
 from uniter.model.config import UniterConfig
+from uniter.model.encoder import encoder_of
 from uniter.ops.attention import attention_path
 from uniter.ops.kernels import kernels_fit, norm_fits
 from uniter.train.config import TrainConfig
@@ -47,7 +48,7 @@ class Paths(NamedTuple):
                 warn_unavailable(name)
         if self.attention is None:
             return
-        encoder = engine.model.uniter.encoder
+        encoder = encoder_of(engine.model)
         encoder.gradient_checkpointing = config.activation_checkpointing
         if self.kernels:
             encoder.use_kernels()

@@ -17,6 +17,7 @@ from uniter.train.checks.texts import check_tokenizer
 from uniter.train.config import MixedDataSettings, PretrainConfig
 from uniter.train.engine import World
 from uniter.train.run import run_to_end
+from uniter.train.saved import scoring_share
 from uniter.train.splits import validation_corpus
 from uniter.train.start import build_model, load_start, room_for_wordpieces
 
@@ -60,8 +61,9 @@ def build_pretraining(
     if not checked:
         preflight(config, {each.name: each.train for each in data}, findings)
     share = Share(world.rank, world.size, config.tokens_per_pack)
+    scoring = scoring_share(world, config.tokens_per_pack)
     task = Pretraining(
-        data, share, config.steps, config.examples_per_step, config.seed, config.wra_weight
+        data, share, scoring, config.steps, config.examples_per_step, config.seed, config.wra_weight
     )
     return model, tokenizer, task
 

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from uniter.data.corpus import open_corpus
 from uniter.data.example_data import ExampleData, Needs
 from uniter.data.example_table import ExampleTable
 from uniter.errors import UniterError
+from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.precision import Precision
 from uniter.tasks import vcr
@@ -16,6 +16,8 @@ from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.registry import PRETRAINING, TASKS, stored_settings, trained_task
 from uniter.tasks.task import Share
+from uniter.train.checks.findings import Findings
+from uniter.train.checks.texts import check_tokenizer
 from uniter.train.config import TOKENS_PER_PACK, ModelSettings
 from uniter.train.engine import World
 from uniter.train.paths import fits_kernels, warn_unavailable
@@ -54,6 +56,8 @@ class SavedModel:
         )
         self.world, self.split = World(precision), split
         checkpoint, vocabulary = load_start(settings, has_features=bool(stores))
+        if vocabulary:
+            Findings(check_tokenizer(settings, checkpoint, vocabulary)).enforce()
         trained = trained_task(checkpoint) or PRETRAINING
         name = task or trained
         if name not in (*TASKS, PRETRAINING):
@@ -93,8 +97,7 @@ class SavedModel:
         self.model = build_model(model_class, checkpoint, vocabulary, settings, data.store.stores)
         self.runner = self.world.runner(self.model.to(self.world.device, self.world.dtype))
         if kernels and fits_kernels(self.world, self.model.config):
-            encoder: Any = self.model.get_submodule("uniter.encoder")
-            encoder.use_kernels()
+            encoder_of(self.model).use_kernels()
         elif kernels:
             warn_unavailable("kernels")
         self.share = scoring_share(self.world)

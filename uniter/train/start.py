@@ -83,7 +83,7 @@ def build_model(
     dropouts = dict.fromkeys(
         ["hidden_dropout_prob", "attention_probs_dropout_prob"], settings.dropout
     )
-    features = _feature_fields(checkpoint, stores, settings) if stores else {}
+    features = feature_fields(checkpoint, stores, settings) if stores else {}
     config = checkpoint.with_fields(**dropouts, **features, dtype="float32").config
     if checkpoint.tensors:
         afresh = DETECTOR_MODULES if settings.new_projection else ()
@@ -95,7 +95,7 @@ def build_model(
     return model
 
 
-def _feature_fields(
+def feature_fields(
     checkpoint: Checkpoint, stores: Sequence[FeatureStore], settings: ModelSettings
 ) -> dict[str, Any]:
     check_same_detector(stores)

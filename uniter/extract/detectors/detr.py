@@ -19,8 +19,9 @@ from uniter.extract.detectors.base import (
     with_confidences,
 )
 from uniter.extract.detectors.imagenet import standardize
+from uniter.extract.pretrained import load_pretrained
 from uniter.extract.runtime import Runtime
-from uniter.extract.weights import identify, load_pretrained
+from uniter.extract.weights import identify
 
 # In pixels of the scaled image, as in the bottom-up attention detector.
 MIN_BOX_SIDE = 16

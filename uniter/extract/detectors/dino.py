@@ -11,8 +11,9 @@ from uniter.extract.box_rule import BoxRule
 from uniter.extract.detectors.base import WHOLE_IMAGE, Detections, Detector, mean_pool
 from uniter.extract.detectors.grid import BOXES
 from uniter.extract.detectors.imagenet import standardize
+from uniter.extract.pretrained import load_pretrained
 from uniter.extract.runtime import Runtime
-from uniter.extract.weights import identify, load_pretrained
+from uniter.extract.weights import identify
 
 
 class Dino(Detector):

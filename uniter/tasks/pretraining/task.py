@@ -29,6 +29,7 @@ class Pretraining:
         self,
         data: list[DataSet],
         share: Share,
+        scoring: Share,
         steps: int,
         examples_per_step: int,
         seed: int,
@@ -53,7 +54,8 @@ class Pretraining:
             self.sources += sources
             ratios += [each.mix[name] for name in objectives]
             if each.validation:
-                self._validations.append(Validation(each.name, each.validation, objectives, share))
+                validation = Validation(each.name, each.validation, objectives, scoring)
+                self._validations.append(validation)
         self._mixture = Mixture(ratios, steps, [seed])
 
     def step(self, number: int) -> Step:

@@ -16,7 +16,7 @@ from uniter.train.checks.leaks import Leak
 from uniter.train.checks.run import RunCheck
 from uniter.train.checks.store import read_store
 from uniter.train.config import FinetuneConfig, PretrainConfig
-from uniter.train.config_file import _parse, load_config
+from uniter.train.config_file import load_config, parse_yaml
 
 FORMAT_VERSION = 1
 
@@ -70,7 +70,7 @@ def _report(findings: Findings) -> dict[str, Any]:
 def _load(source: str, overrides: Sequence[str]) -> PretrainConfig | FinetuneConfig:
     """A config that names a task is for finetuning."""
     if Path(source).is_file():
-        values = _parse(Path(source).read_bytes(), source)
+        values = parse_yaml(Path(source).read_bytes(), source)
         keys = [*values] if isinstance(values, dict) else []
         keys += [each.partition("=")[0].partition(".")[0] for each in overrides]
         kind = "finetune" if "task" in keys else "pretrain"

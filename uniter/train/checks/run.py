@@ -27,8 +27,8 @@ from uniter.train.finetune import build_finetuning
 from uniter.train.pretrain import build_pretraining, needs_of
 from uniter.train.splits import validation_corpus
 from uniter.train.start import (
-    _feature_fields,
     build_model,
+    feature_fields,
     load_start,
     room_for_wordpieces,
 )
@@ -126,7 +126,7 @@ class RunCheck:
             checkpoint = checkpoint.without("region_classifier")
         if stores:
             with self.findings.catching("detector-mismatch", checkpoint.source):
-                _feature_fields(checkpoint, stores, settings)
+                feature_fields(checkpoint, stores, settings)
 
     def _check_examples(self, name: str, data: SievedData, settings: DataSettings) -> list[Split]:
         """Returns the training split, if any of it can be read."""
