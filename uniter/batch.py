@@ -50,9 +50,11 @@ class Segments:
     longest: int
     real: int = field(compare=False)
 
-    def without_padding(self) -> Self:
-        real = self.real
-        return replace(self, offsets=self.offsets[: real + 1], lengths=self.lengths[:real])
+    def trimmed(self, multiple: int) -> Self:
+        """With only the padding that brings the rows to a multiple of this."""
+        rows = -(-self.lengths[: self.real].sum() // multiple) * multiple
+        lengths = np.diff(np.cumsum(self.lengths).clip(max=rows), prepend=0)
+        return replace(self, offsets=self.offsets.clamp(max=rows), lengths=lengths)
 
 
 @dataclass(frozen=True)

@@ -79,12 +79,15 @@ BASELINES = ["transformers", "transformers-compiled"]
 )
 def test_the_report(small, capsys, name, unit, others):
     options = [f"--model={small.model}", "--lengths=short", "--repeats=1", "--json"]
+    options += ["--profile"] * (name == "vqa")
     with torch.compiler.set_stance("force_eager"):
         assert main(["bench", name, *options, *small.overrides]) == 0
     result = json.loads(capsys.readouterr().out)
     speeds = result[f"{unit}_per_second"]
     assert list(speeds) == list(result["peak_memory_gb"]) == ["uniter", *others]
     assert result["speedup"] == speeds["uniter"] / max(speeds[other] for other in others)
+    if name == "vqa":
+        assert 0 < sum(result["profiles"]["uniter"].values()) <= 1
     if unit == "tokens":
         assert result["baseline_batch_fill"] > 0.95
         assert (

@@ -26,7 +26,7 @@ def bench_loader(options: Options) -> dict[str, Any]:
         [[folder]] = (data.features for data in run.config.data_sets())
         ours = {"uniter": (step.examples for step in prefetch(run.task.step, count(), cpu))}
         theirs = {"webdataset": _iterate(list(map(str, finished_shards(folder))), size)}
-        return contest(ours, theirs, "examples", STEPS, options.repeats, cpu)
+        return contest(ours, theirs, "examples", STEPS, options.repeats, cpu, options.profile)
 
 
 def _iterate(shards: list[str], size: int) -> Contender:

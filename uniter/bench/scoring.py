@@ -24,7 +24,9 @@ def bench_scoring(options: Options) -> dict[str, Any]:
     with setup.finetuning(options, "retrieval", images) as run:
         ours = {name: _ours(run, each) for name, each in variants(run, ("kernels",)).items()}
         baselines = {name: _baseline(run, compiled) for name, compiled in BASELINES.items()}
-        result = contest(ours, baselines, "pairs", 1, options.repeats, run.world.device)
+        result = contest(
+            ours, baselines, "pairs", 1, options.repeats, run.world.device, options.profile
+        )
         return result | facts(run, options) | {"compiled": False, "graphs": False}
 
 

@@ -41,6 +41,7 @@ class Options:
     lengths: str = "paper"
     repeats: int = 3
     overrides: Sequence[str] = ()
+    profile: bool = False
 
 
 @dataclass(frozen=True)

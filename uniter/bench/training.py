@@ -41,7 +41,9 @@ def bench_zero(options: Options) -> dict[str, Any]:
         name, config = f"zero{world.zero_stage}", run.config
         ours = {name: _ours(run, config, world, dealt, name)}
         plain = {"plain": _ours(run, config, world.without_deepspeed(), dealt, "plain")}
-        result = contest(ours, plain, "tokens", len(dealt), options.repeats, world.device)
+        result = contest(
+            ours, plain, "tokens", len(dealt), options.repeats, world.device, options.profile
+        )
         return result | facts(run, options)
 
 
@@ -83,7 +85,9 @@ def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
     theirs = world.without_deepspeed(max(limits, key=limits.__getitem__))
     ours = {name: _ours(run, each, world, dealt, name) for name, each in variants(run).items()}
     baselines = {name: _baseline(run, theirs, ready, on) for name, on in BASELINES.items()}
-    result = contest(ours, baselines, "tokens", len(ready), options.repeats, world.device)
+    result = contest(
+        ours, baselines, "tokens", len(ready), options.repeats, world.device, options.profile
+    )
     limit, padded = limits[world.precision], sum(len(w.lengths) * w.lengths.max() for w in bucketed)
     return (
         result

@@ -37,6 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--lengths", choices=["paper", "short", "long"], default="paper", help="of sequences")
         add("--examples-per-step", type=positive, help="default: 400 on a GPU, 40 on a CPU")
         add("--precision", choices=["bf16", "fp16", "fp32"], help="default: the fastest")
+        add("--profile", action="store_true", help="also say where our time goes")
         add("overrides", metavar="key=value", nargs="*", help="settings of the run")
     about = "extraction, beside a loop over single images"
     benchmark("extract", about, _measure_extract, _show_contest, repeats=3)
@@ -69,7 +70,9 @@ def _measure_contest(arguments: argparse.Namespace) -> dict[str, Any]:
 
     given = {key: getattr(arguments, key) for key in ("examples_per_step", "precision")}
     overrides = [f"{key}={value}" for key, value in given.items() if value] + arguments.overrides
-    options = Options(arguments.model, arguments.lengths, arguments.repeats, overrides)
+    options = Options(
+        arguments.model, arguments.lengths, arguments.repeats, overrides, arguments.profile
+    )
     return pkgutil.resolve_name(f"uniter.bench.{arguments.function}")(options)
 
 
@@ -92,6 +95,9 @@ def _show_contest(result: dict[str, Any]) -> None:
             rows[name]["of the matmul limit"] = f"{speed / limit:.0%}"
     print(", ".join(f"{k}={v}" for k, v in result.items() if not isinstance(v, dict)))
     print(markdown_table("", rows, str))
+    for name, shares in result["profiles"].items():
+        operators = {operator[:80]: {"share": share} for operator, share in shares.items()}
+        print(markdown_table(name, operators, "{:.1%}".format))
     for name, speedup in result["speedups"].items():
         print(f"{name} runs at {speedup:.2f}x the fastest baseline")
 

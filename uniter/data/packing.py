@@ -11,7 +11,7 @@ import numpy as np
 # Rows to spare in a pack, in standard deviations of what packs hold. A step that overflows is
 # still right, but takes one more pack on each rank.
 HEADROOM = 3.0
-ALIGNMENT = 8
+ALIGNMENT = 16
 
 
 def cut(usage: np.ndarray, ranks: int, limit: np.ndarray, at_least: int = 1) -> np.ndarray:

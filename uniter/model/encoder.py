@@ -12,16 +12,17 @@ from transformers.activations import ACT2FN
 
 from uniter.batch import Layout
 from uniter.model.config import UniterConfig
-from uniter.model.layers import Dropout, LayerNorm
+from uniter.model.layers import Dropout, LayerNorm, Linear
 from uniter.ops.attention import Attention, prepare_attention
 
 MAX_PACK_SIZES = 128
+CPU_ROWS = 16  # oneDNN multiplies matrices up to a tenth slower unless their rows are a multiple
 
 
 class AddAndNorm(nn.Module):
     def __init__(self, input_size: int, config: UniterConfig) -> None:
         super().__init__()
-        self.dense = nn.Linear(input_size, config.hidden_size)
+        self.dense = Linear(input_size, config.hidden_size)
         self.dropout = Dropout(config.hidden_dropout_prob)
         self.LayerNorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
 
@@ -44,9 +45,9 @@ class Block(nn.Module):
         self.heads = config.num_attention_heads
         self.uses_kernels = False
         self.attention_dropout = config.attention_probs_dropout_prob
-        self.qkv = nn.Linear(config.hidden_size, 3 * config.hidden_size)
+        self.qkv = Linear(config.hidden_size, 3 * config.hidden_size)
         self.attention_output = AddAndNorm(config.hidden_size, config)
-        self.intermediate = nn.Linear(config.hidden_size, config.intermediate_size)
+        self.intermediate = Linear(config.hidden_size, config.intermediate_size)
         self.activation = ACT2FN[config.hidden_act]
         self.output = AddAndNorm(config.intermediate_size, config)
 
@@ -89,7 +90,7 @@ class Encoder(nn.Module):
         segments, tokens = layout.segments, len(states)
         # A fixed shape is worth its padding only to compiled code and to a GPU's allocator.
         if states.is_cpu and segments.real and not self.is_compiled:
-            segments = segments.without_padding()
+            segments = segments.trimmed(CPU_ROWS)
             states = states[: segments.lengths.sum()]
         attention = prepare_attention(
             segments, self.heads, self.head_size, states.dtype, self.uses_kernels

@@ -13,6 +13,15 @@ class Dropout(nn.Dropout):
         return dropout(values, self.p) if self.training else values
 
 
+class Linear(nn.Linear):
+    """On a CPU, torch's fills the output with the bias first, which is slower than adding it."""
+
+    def forward(self, values: Tensor) -> Tensor:
+        if values.is_cpu:
+            return F.linear(values, self.weight).add_(self.bias)
+        return super().forward(values)
+
+
 class LayerNorm(nn.LayerNorm):
     """Trains in float32 on a CPU.
 

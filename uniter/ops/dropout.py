@@ -19,7 +19,7 @@ def dropout(values: Tensor, probability: float) -> Tensor:
         return F.dropout(values, probability)
     # The seed comes from torch, so `torch.manual_seed` decides the mask.
     kept = _kept(torch.randint(1 << 62, ()), values.shape, dropped_levels)
-    return values * kept.to(values.dtype) * (LEVELS / (LEVELS - dropped_levels))
+    return (values * kept.to(values.dtype)).mul_(LEVELS / (LEVELS - dropped_levels))
 
 
 @torch.library.custom_op("uniter::kept", mutates_args=())
