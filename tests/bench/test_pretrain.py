@@ -17,6 +17,7 @@ from uniter.model.original import convert
 def small(small_config, small_data, monkeypatch):
     """The options of a benchmark that takes a moment."""
     monkeypatch.setattr(setup, "IMAGES", 30)
+    monkeypatch.setattr("uniter.bench.scoring.CPU_SIZES", (2, 20))
     monkeypatch.setattr("uniter.bench.machine.RATE_SECONDS", 0.01)
     sizes = json.loads((small_data / "model.json").read_text()) | {"vocab_size": 101}
     (path := small_data / "bench.json").write_text(json.dumps(sizes))

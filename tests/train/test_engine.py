@@ -9,6 +9,7 @@ from uniter.batch import map_tensors
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World, build_engine
+from uniter.train.engine.flat import row_norms
 from uniter.train.pretrain import build_pretraining
 
 
@@ -111,3 +112,10 @@ def test_zero_on_one_gpu_matches_the_plain_engine(small_config, tmp_path, stage)
     assert pretrain(small_config, tmp_path / "plain") == 0
     launch_run("pretrain", small_config, tmp_path / "zero", f"deepspeed=zero{stage}", ranks=1)
     assert_same_run(tmp_path / "zero", tmp_path / "plain", tolerance=1e-4)
+
+
+@pytest.mark.parametrize("size", [0, 5, 256, 1000])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_row_norms_keep_the_norm(size, dtype):
+    values = torch.randn(size).to(dtype)
+    torch.testing.assert_close(row_norms(values).norm(), values.float().norm())

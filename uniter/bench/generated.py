@@ -48,6 +48,7 @@ def generate(
     regions: Lengths = REGIONS,
     validation_images: int = 0,
     text: Lengths = TEXT_TOKENS,
+    captions_per_image: int = CAPTIONS_PER_IMAGE,
 ) -> None:
     """Write `examples`, `features` and `tokenizer` in `folder`."""
     rng = np.random.default_rng(0)
@@ -77,6 +78,6 @@ def generate(
             "answers": [f"a{number % ANSWERS}"],
             "split": "val" if number % images < validation_images else "train",
         }
-        for number, length in enumerate(text.draw(images * CAPTIONS_PER_IMAGE, rng))
+        for number, length in enumerate(text.draw(images * captions_per_image, rng))
     )
     write_examples(folder / "examples", rows_of_table, {"answers": pa.list_(pa.string())})

@@ -6,13 +6,15 @@ import re
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import torch
 
 from uniter.model.config import UniterConfig
+from uniter.ops.heap import keep_freed_memory
 
-RATE_SECONDS = 1.0
+RATE_SECONDS, RATE_SAMPLES = 0.4, 9
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -32,6 +34,7 @@ def matmul_limit(
     config: UniterConfig, tokens: int, device: torch.device, dtype: torch.dtype
 ) -> float:
     """Tokens per second, if a training step were only the encoder's matrix multiplications."""
+    keep_freed_memory(device)
     width, inner = config.hidden_size, config.intermediate_size
     layers = [
         [
@@ -48,7 +51,8 @@ def matmul_limit(
         return (clock(device) - start) / blocks
 
     seconds(1)
-    return tokens / seconds(int(RATE_SECONDS / seconds(1)) + 1) / config.num_hidden_layers
+    blocks = int(RATE_SECONDS / seconds(1)) + 1
+    return tokens / median(seconds(blocks) for _ in range(RATE_SAMPLES)) / config.num_hidden_layers
 
 
 def watch_memory(device: torch.device) -> Callable[[], int]:

@@ -17,11 +17,15 @@ from uniter.train.config import TrainConfig
 from uniter.train.paths import Paths
 from uniter.train.saved import scoring_share
 
+# Images, and captions of each. Captions must fill ten packs, or the baselines would pad far more
+# than on a real split.
+GPU_SIZES, CPU_SIZES = (16, 320), (2, 400)
+
 
 def bench_scoring(options: Options) -> dict[str, Any]:
     """The baselines get our sorting by length, and our embeddings made once for all pairs."""
-    images = 160 if torch.cuda.is_available() else 16
-    with setup.finetuning(options, "retrieval", images) as run:
+    images, each = GPU_SIZES if torch.cuda.is_available() else CPU_SIZES
+    with setup.finetuning(options, "retrieval", images=images, captions_per_image=each) as run:
         ours = {name: _ours(run, each) for name, each in variants(run, ("kernels",)).items()}
         baselines = {name: _baseline(run, compiled) for name, compiled in BASELINES.items()}
         result = contest(

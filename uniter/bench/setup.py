@@ -72,8 +72,8 @@ def pretraining(options: Options) -> Iterator[Setup]:
 
 
 @contextmanager
-def finetuning(options: Options, name: str, images: int | None = None) -> Iterator[Setup]:
-    with _generated(options, images) as folder:
+def finetuning(options: Options, name: str, **sizes: Any) -> Iterator[Setup]:
+    with _generated(options, **sizes) as folder:
         task = {"name": name} | ({"min_answer_count": 1} if name == "vqa" else {})
         config = _config(FinetuneConfig, folder, options, data=_data(folder), task=task)
         world = World(config.precision, config.deepspeed)
@@ -96,11 +96,12 @@ def _cycles() -> int:
 
 
 @contextmanager
-def _generated(options: Options, images: int | None = None) -> Iterator[Path]:
+def _generated(options: Options, **sizes: Any) -> Iterator[Path]:
     text, regions = MIXES[options.lengths]
     words = UniterConfig.from_preset(options.model).vocab_size
     with TemporaryDirectory(prefix="uniter-bench-") as scratch:
-        generate(Path(scratch), images or IMAGES, words, text=text, regions=regions)
+        sizes = {"images": IMAGES, "vocab_size": words} | sizes
+        generate(Path(scratch), text=text, regions=regions, **sizes)
         yield Path(scratch)
 
 

@@ -3,6 +3,8 @@
 import argparse
 import json
 import pkgutil
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 from uniter.cli.tables import markdown_table
@@ -58,7 +60,8 @@ def positive(text: str) -> int:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    result = arguments.measure(arguments)
+    with redirect_stdout(sys.stderr):  # where DeepSpeed logs
+        result = arguments.measure(arguments)
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:

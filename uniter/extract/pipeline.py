@@ -16,6 +16,7 @@ from uniter.extract.detectors.base import Resized
 from uniter.extract.loading import batch_by_shape, load_images
 from uniter.extract.sources import SourceFile, open_images
 from uniter.extract.supplied_boxes import SuppliedBoxes
+from uniter.ops.heap import keep_freed_memory
 
 
 @dataclass
@@ -77,6 +78,7 @@ def extract(
         keys = [file.key for file in files]
         wanted = set(keys) if isinstance(boxes, BoxRule) else boxes.match(keys)
         detector = build_detector(detector) if isinstance(detector, str) else detector
+        keep_freed_memory(detector.runtime.device)
         with StoreWriter(out, _manifest(detector, boxes), part) as writer:
             own = files[len(files) * part // num_parts : len(files) * (part + 1) // num_parts]
             new = [file for file in own if file.key not in writer.keys]

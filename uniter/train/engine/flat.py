@@ -67,6 +67,15 @@ def backward(loss: Tensor, groups: list[FlatGroup], first: bool) -> None:
 
 
 def gradient_norm(groups: list[FlatGroup]) -> Tensor:
-    # In rows first: on a CPU, one float32 sum of a hundred million squares is off by a percent.
-    rows = torch.cat([group.gradient.view(-1, ALIGNMENT).norm(dim=1) for group in groups])
-    return rows.double().norm().float()
+    return torch.cat([row_norms(group.gradient) for group in groups]).double().norm().float()
+
+
+def row_norms(flat: Tensor) -> Tensor:
+    """A short float32 vector with the norm of `flat`.
+
+    On a CPU, one float32 sum of a hundred million squares is off by a percent, and a float64 copy
+    of them all costs as much as AdamW.
+    """
+    rows, rest = flat.tensor_split([len(flat) - len(flat) % ALIGNMENT])
+    norms = torch.linalg.vector_norm(rows.view(-1, ALIGNMENT), dim=1, dtype=torch.float32)
+    return torch.cat([norms, rest])

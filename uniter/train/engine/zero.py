@@ -95,6 +95,11 @@ class FlatZeroEngine(ZeroEngine):
         self._allocate_moments(p for group in self.optimizer.param_groups for p in group["params"])
         # Left to itself, DeepSpeed links only the first group's moments to their parameters.
         self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+        # It takes its norm of a float64 copy, so give it less to copy.
+        norm = self._engine.optimizer.get_grad_norm_direct
+        self._engine.optimizer.get_grad_norm_direct = lambda gradients, *rest, **options: norm(
+            [flat.row_norms(each) for each in gradients], *rest, **options
+        )
         # Its masters came from the half-precision copy.
         self._write(None, weights)
 
