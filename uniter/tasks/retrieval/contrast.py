@@ -9,6 +9,7 @@ from uniter.errors import UniterError
 from uniter.objectives import itc
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.packer import Draft, Packer
+from uniter.tasks.retrieval.shortlist import hard_negatives
 from uniter.tasks.task import Runner, Step
 
 
@@ -30,6 +31,17 @@ class Groups:
         self._packer = Packer("a contrastive group", {"itc": 1.0}, task.share)
         self._packer.fix_shapes(sample, task.longest())
 
+    def mine(
+        self, runner: Runner, examples: np.ndarray, spare: np.ndarray, rng: np.random.Generator
+    ) -> np.ndarray:
+        """Negatives from each example's group. `spare` ones fill in where it has too few images."""
+        embeddings, negatives = embed(self._task, runner, examples), []
+        for group in np.arange(len(examples)).reshape(-1, self._size):
+            own, rough = examples[group], similarities(embeddings[group])
+            found = hard_negatives(rough, self._owners[own], spare.shape[2], rng)
+            negatives.append(np.where(found < 0, spare[group], own[found]))
+        return np.concatenate(negatives)
+
     def before(self, step: Step, examples: np.ndarray) -> Step:
         """`step`, which has one target for each of `examples`, with their groups' packs first."""
         own = self._packer.load(self._draft(examples))
@@ -45,10 +57,12 @@ class Groups:
         return Draft.per_example(self._task.sequences(examples), image_ids)
 
 
-def similarities(
-    task: DownstreamTask, runner: Runner, examples: np.ndarray, shown: np.ndarray | slice = np.s_[:]
-) -> np.ndarray:
-    """[images, texts], for the texts of `examples` and the images of `examples[shown]`."""
-    found = task.sweep(runner, lambda i: task.sequences(examples[i]), len(examples), "itc")
-    texts, images = torch.from_numpy(found[:, 0]), torch.from_numpy(found[shown, 1])
+def embed(task: DownstreamTask, runner: Runner, examples: np.ndarray) -> np.ndarray:
+    """[examples, 2, itc.WIDTH]: each one's text, and its image."""
+    return task.sweep(runner, lambda i: task.sequences(examples[i]), len(examples), "itc")
+
+
+def similarities(embeddings: np.ndarray, shown: np.ndarray | slice = np.s_[:]) -> np.ndarray:
+    """[images, texts], for all texts of `embeddings` and the images of the rows `shown`."""
+    texts, images = torch.from_numpy(embeddings[:, 0]), torch.from_numpy(embeddings[shown, 1])
     return itc.similarities(images, texts).numpy()

@@ -16,9 +16,9 @@ from uniter.tasks.finetuning.predictions import write_json_lines
 from uniter.tasks.finetuning.task import DownstreamTask, Result, TaskSettings
 from uniter.tasks.packer import Draft, Packer
 from uniter.tasks.retrieval.all_pairs import AllPairs, distinct_images
-from uniter.tasks.retrieval.contrast import Groups, similarities
+from uniter.tasks.retrieval.contrast import Groups, embed, similarities
 from uniter.tasks.retrieval.model import UniterForImageTextRetrieval
-from uniter.tasks.retrieval.shortlist import hard_negatives, rerank
+from uniter.tasks.retrieval.shortlist import rerank
 from uniter.tasks.task import Runner, Step
 
 logger = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ class RetrievalSettings(TaskSettings):
     """Each true pair trains against `negatives` wrong images and as many wrong captions.
 
     With `candidates`, those are the model's own favourites among that many random ones. With
-    `contrastive`, they are drawn from the step's examples, by the similarity of their embeddings.
+    `contrastive`, they are drawn from the example's group, by the similarity of their embeddings.
 
     Attributes:
         group: how many examples are each other's negatives in the contrastive loss.
@@ -101,14 +101,10 @@ class Retrieval(DownstreamTask):
     def _contrastive_step(
         self, examples: np.ndarray, rng: np.random.Generator, packer: Packer
     ) -> Step:
-        count = self.settings.negatives
-        at_random = self.negatives(examples, count, rng)
+        at_random = self.negatives(examples, self.settings.negatives, rng)
 
         def contrast_and_rank(runner: Runner) -> Step:
-            found = hard_negatives(
-                similarities(self, runner, examples), self.owners[examples], count, rng
-            )
-            negatives = np.where(found < 0, at_random, examples[found])
+            negatives = self._groups.mine(runner, examples, at_random, rng)
             return self._groups.before(packer.load(self._triplets(examples, negatives)), examples)
 
         return Step(packer.source, [], packer.weights, then=contrast_and_rank)
@@ -128,7 +124,7 @@ class Retrieval(DownstreamTask):
         pairs = AllPairs(self.corpus, runner, self.share)
         if not self.settings.contrastive:
             return (pairs.scores(scratch),) * 2
-        rough = similarities(self, runner, np.arange(len(self.corpus)), self.firsts)
+        rough = similarities(embed(self, runner, np.arange(len(self.corpus))), self.firsts)
         if not self._shortlist:
             return (pairs.scores(scratch) + rough,) * 2
         logger.info("Reranking a shortlist of %d for each query, not all pairs", self._shortlist)
