@@ -12,7 +12,7 @@ def test_labels_stay_text(write, imported):
 def test_labels_that_look_alike_are_reported(write, imported, capsys, format):
     write("a.csv", "image,text,label\n1,a,good\n2,b,Good\n3,c,1\n4,d,1.0\n5,e,10\n")
     imported(format, "a.csv")
-    first, second = capsys.readouterr().err.splitlines()
+    first, second, _next_step = capsys.readouterr().err.splitlines()
     assert first.startswith("'good' and 'Good' are two labels")
     assert second.startswith("'1' and '1.0' are two labels")
 

@@ -54,6 +54,8 @@ def test_every_fusion_learns_from_ready_vectors_alone(problems, tmp_path, name):
 @pytest.mark.parametrize("name", ["mro", "moe_tied"])
 def test_decision_fusions_train_under_each_kind_of_loss(problems, tmp_path, task, name):
     settings = [f"fusion.name={name}", "steps=40", "log_every=10", "examples_per_step=9"]
+    if (task, name) == ("retrieval", "mro"):  # its additive heads cannot rank, so it starts slowly
+        settings += ["steps=240", "log_every=30", "examples_per_step=32"]
     assert finetune(problems.config(task), tmp_path, *settings, "precision=bf16") == 0
     losses = [line[f"train/{task}/loss"] for line in log_lines(tmp_path, "train")]
     assert losses[-1] < losses[0]

@@ -24,7 +24,6 @@ from uniter.errors import UniterError
 from uniter.files import read_json, write_json
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.train import loop
-from uniter.train import pretrain as pretraining
 from uniter.train.engine import Engine
 
 SETTINGS = ["model.dropout=0.1", "save_every=3", "keep_checkpoints=3"]
@@ -287,7 +286,7 @@ def test_a_run_that_took_the_folder_meanwhile(small_config, run, tmp_path, monke
         shutil.copytree(run, tmp_path, dirs_exist_ok=True)
         loop.train(*arguments)
 
-    monkeypatch.setattr(pretraining, "train", late_train)
+    monkeypatch.setattr("uniter.train.run.train", late_train)
     assert pretrain(small_config, tmp_path, *SETTINGS, "seed=2") == 1
     assert "seed: 1 there, 2 here" in capsys.readouterr().err
     assert (tmp_path / "log.jsonl").read_text() == (run / "log.jsonl").read_text()

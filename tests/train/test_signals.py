@@ -16,6 +16,7 @@ from uniter.errors import Stopped
 from uniter.files import read_json
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.train import pretrain as pretraining
+from uniter.train import run as running
 from uniter.train import signals
 from uniter.train.checkpoints import list_checkpoints
 from uniter.train.config import PretrainConfig
@@ -134,13 +135,13 @@ def test_a_signal_during_start_up(small_config, tmp_path, ranks):
 def signal_with_a_rank_missing(rank):
     if rank == 1:
         os._exit(1)
-    signals.JOIN_SECONDS, world = 1, pretraining.World
+    signals.JOIN_SECONDS, world = 1, running.World
 
     def signalled_world(*arguments):
         signal.raise_signal(signal.SIGTERM)
         return world(*arguments)
 
-    pretraining.World = signalled_world
+    running.World = signalled_world
 
 
 @on_cpu
