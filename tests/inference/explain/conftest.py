@@ -1,26 +1,15 @@
-from functools import cache
-
 import pytest
 
 from tests.extract.conftest import fp32, grid, resnet_weights  # noqa: F401
-from tests.runs import finetune
 from uniter import Predictor, UniterConfig, UniterForPreTraining, UniterProcessor
 from uniter.data.store import FeatureStore
 from uniter.train.start import open_tokenizer
 
 
 @pytest.fixture(scope="session")
-def saved(problems, tmp_path_factory):
+def saved(trained):
     """The folder of a model that was trained for one step."""
-
-    @cache
-    def saved(task, *overrides):
-        run = tmp_path_factory.mktemp("run")
-        settings = ["steps=1", "examples_per_step=2", "data.validation_split=null", *overrides]
-        assert finetune(problems.config(task), run, *settings) == 0
-        return run / "model"
-
-    return saved
+    return lambda task, *overrides: trained(task, "steps=1", "examples_per_step=2", *overrides)
 
 
 @pytest.fixture(scope="session")

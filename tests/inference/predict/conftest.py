@@ -1,31 +1,17 @@
 """Briefly trained models: on generated features for every task, and on photos for VQA."""
 
 import csv
-from functools import cache
 from types import SimpleNamespace
 
 import pytest
 
 from tests.extract.conftest import encode, fp32, grid, picture, resnet_weights  # noqa: F401
-from tests.runs import finetune
 from uniter import Predictor
 from uniter.extract import BoxRule, extract
 from uniter.importers import import_examples
 
 ANSWERS = ["red", "=1+1", "<script>x</script>", "```"]
 TEXTS = ["what colour", "what [SEP] cat", "=dog left", "because " * 70]
-
-
-@pytest.fixture(scope="session")
-def trained(problems, tmp_path_factory):
-    @cache
-    def trained(task, *overrides):
-        run = tmp_path_factory.mktemp("run")
-        settings = ["steps=12", "examples_per_step=8", "data.validation_split=null", *overrides]
-        assert finetune(problems.config(task), run, *settings) == 0
-        return run / "model"
-
-    return trained
 
 
 @pytest.fixture(scope="session")

@@ -57,9 +57,8 @@ class PlainEngine(Engine):
         norm = flat.gradient_norm(self._groups) / self._scale
         excess = ((norm + 1e-6) / (self.settings.max_grad_norm or torch.inf)).clamp(min=1)
         overflow = (~norm.isfinite()).float()
-        (self._kernel_adamw if self.uses_kernels else self._library_adamw)(
-            excess * self._scale, overflow
-        )
+        adamw = self._kernel_adamw if self.uses_kernels else self._library_adamw
+        adamw(excess * self._scale, overflow)
         if self.world.precision == "fp16":
             torch._amp_update_scale_(
                 self._scale, self._good_steps, overflow, 2, 0.5, GROWTH_INTERVAL
