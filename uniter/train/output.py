@@ -102,6 +102,10 @@ class Output:
         remove_leftovers(self.checkpoints)
         remove_leftovers(self.best)
 
+    def read_record(self) -> dict[str, Any]:
+        """Return the folder's run.json, or an empty dict if there is none."""
+        return read_json(self._record) if self._record.is_file() else {}
+
     def write_record(self, world: World, facts: dict[str, Any]) -> None:
         start = Path(self.config.model.checkpoint or "")
         record = {
