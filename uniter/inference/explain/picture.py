@@ -99,12 +99,13 @@ def _gallery(sheet: Sheet, y: float, view: View, aspect: float) -> float:
     pitch = (WIDTH + GAP) / columns
     width = min(pitch - GAP, PHOTO_HEIGHT * aspect)
     height = width / aspect
-    small = view.scene.image.convert("RGBA")
-    small.thumbnail((sheet.pixels(width), sheet.pixels(height)))
+    # Not `thumbnail`, which rounds the short side of a sliver down to no pixels.
+    size = sheet.pixels(width), sheet.pixels(height)
+    small = view.scene.image.resize(size, reducing_gap=2).convert("RGBA")
     for place, spot in enumerate(spots):
         left = MARGIN + place % columns * pitch
         top = y + place // columns * (height + LABEL_HEIGHT + GAP)
-        lit = Image.alpha_composite(small, spot.shade.resize(small.size, Image.Resampling.BILINEAR))
+        lit = Image.alpha_composite(small, spot.shade.resize(size, Image.Resampling.BILINEAR))
         axes = _photo(sheet, left, top, width, lit, view.scene.image.size)
         for rank, (box, _) in enumerate(spot.outlines):
             _outline(axes, box, WORD, 0.7 if rank else 1.6)
