@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import time
+import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 
@@ -64,6 +65,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("uniter"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
+    # Pillow warns, without naming the file, of photos that we either read or refuse by name.
+    warnings.filterwarnings("ignore", module="PIL")
     trains = arguments.run.__module__ in TRAINING
     try:
         with signals.from_the_start() if trains else nullcontext():

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import warnings
 from typing import Any
 
 from uniter.cli.extract import box_count
@@ -48,12 +47,9 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def open_predictor(arguments: argparse.Namespace) -> Any:
-    from PIL import Image
-
     from uniter.extract import BoxRule
     from uniter.inference.predictor import Predictor
 
-    warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # such a photo is refused
     names = ("device", "precision", "tokenizer", "detector", "weights", "allow_other_detector")
     return Predictor.from_pretrained(
         arguments.model,

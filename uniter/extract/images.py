@@ -1,84 +1,160 @@
-"""Decoding an image into the RGB picture that a viewer would show."""
+"""Decoding an image file into an upright RGB picture."""
 
 import io
+import re
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageSequence, PngImagePlugin
 
 from uniter.errors import UniterError
+from uniter.extract.colours import MIN_CONTRAST, to_eight_bits, to_rgb
 
-# Below Pillow's own limit, at which it starts to warn.
-MAX_PIXELS = 80_000_000
+# Phones take photos of 200 million.
+MAX_PIXELS = 250_000_000
+# Above this, `decode_reduced` shrinks a photo, keeping a short side of `REDUCED_SIDE` or more.
+LARGE_PIXELS, REDUCED_SIDE = 80_000_000, 2048
+# Of a PNG's text and colour profile. Editors keep their whole history there.
+MAX_METADATA_BYTES = 2**27
+MAX_BLANK_FRAMES = 30
 # Pillow knows more, and hands some of them (EPS) to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 SUFFIXES = frozenset(
     suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS
-)
+) | {".heic", ".heif", ".hif", ".mpo"}
+
+# Pillow takes its limits only as globals, and they are below ours.
+Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_METADATA_BYTES)
+PngImagePlugin.MAX_TEXT_MEMORY = max(PngImagePlugin.MAX_TEXT_MEMORY, MAX_METADATA_BYTES)
 
 Photo = bytes | Path | str | Image.Image
 
+# By EXIF orientation. `ImageOps.exif_transpose` rewrites all the tags, and fails on odd ones.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_TOO_LARGE = f"is over {MAX_PIXELS:,} pixels. Scale it down."
 # A PIL image reads its file on first use, and two threads may hold the same one.
 _CALLERS_IMAGES = threading.Lock()
+# Each takes gigabytes until it is reduced, so threads take turns.
+_LARGE_IMAGES = threading.Lock()
+
+
+class Decoded(NamedTuple):
+    """A picture, and the width and height of its upright photo, which may be larger."""
+
+    image: Image.Image
+    size: tuple[int, int]
 
 
 def decode_image(photo: Photo, name: str = "The file") -> Image.Image:
-    """Upright by its EXIF tag, eight bits a channel, on white where it is transparent.
+    """Decode a photo at its full size, upright and in 8-bit RGB.
 
     Args:
         name: what an error calls a photo that is not a path.
     """
+    return _decode(photo, name, reduce=False).image
+
+
+def decode_reduced(photo: Photo, name: str = "The file") -> Decoded:
+    """Decode a photo like `decode_image`, but a very large one at a fraction of its size."""
+    return _decode(photo, name, reduce=True)
+
+
+def _decode(photo: Photo, name: str, reduce: bool) -> Decoded:
     if not isinstance(photo, Photo):
         raise UniterError(f"Give an image as a path, bytes or PIL image, not {type(photo)}.")
     name = str(photo) if isinstance(photo, Path | str) else name
-    too_large = f"is over {MAX_PIXELS:,} pixels. Scale it down."
+    with _explaining_errors(name):
+        if isinstance(photo, Image.Image):
+            with _CALLERS_IMAGES:
+                return _decode_frame(photo, name, reduce, may_draft=False)
+        with _opened(photo) as file:
+            if file.format in ("MPO", "HEIF") or not getattr(file, "is_animated", False):
+                return _decode_frame(file, name, reduce)
+            for frame in islice(ImageSequence.Iterator(file), MAX_BLANK_FRAMES + 1):
+                decoded = _decode_frame(frame, name, reduce)
+                if decoded.image.getcolors(1) is None:
+                    break
+            return decoded
+
+
+@contextmanager
+def _explaining_errors(name: str) -> Iterator[None]:
     try:
-        with _opened(photo) as raw:
-            if not 0 < raw.width * raw.height <= MAX_PIXELS:
-                problem = too_large if all(raw.size) else "is empty."
-                raise UniterError(f"{name}, at {raw.width}x{raw.height}, {problem}")
-            return _to_rgb(ImageOps.exif_transpose(raw))
+        yield
     except UniterError:
         raise
     except FileNotFoundError as error:
         raise UniterError(f"{name} does not exist. Check the path.") from error
+    except ImportError as error:
+        raise UniterError(f"{name} needs {error.name} to be decoded. Install it.") from error
     except Image.DecompressionBombError as error:
-        raise UniterError(f"{name} {too_large}") from error
+        raise UniterError(f"{name} {_TOO_LARGE}") from error
     except Image.UnidentifiedImageError as error:
-        raise UniterError(f"{name} is not an image. Give {', '.join(FORMATS)}.") from error
+        raise UniterError(f"{name} is not an image. Give {', '.join(FORMATS)} or HEIC.") from error
     except Exception as error:  # Pillow's decoders raise nearly every type on damaged files.
-        raise UniterError(f"{name} cannot be decoded: {error}. Copy or save it again.") from error
+        cause = str(error).strip() or type(error).__name__
+        raise UniterError(f"{name} cannot be decoded: {cause}. Copy or save it again.") from error
 
 
 @contextmanager
-def _opened(photo: Photo) -> Iterator[Image.Image]:
-    if isinstance(photo, Image.Image):
-        with _CALLERS_IMAGES:
-            yield photo
-        return
-    source = io.BytesIO(photo) if isinstance(photo, bytes) else photo
-    with Image.open(source, formats=FORMATS) as image:
-        yield image
+def _opened(photo: bytes | Path | str) -> Iterator[Image.Image]:
+    with io.BytesIO(photo) if isinstance(photo, bytes) else Path(photo).open("rb") as file:
+        # AVIF has the same container as HEIC, and names itself among the brands at its start.
+        start = file.read(64)
+        is_heif = start[4:8] == b"ftyp" and not re.search(b"avi[fs]", start)
+        if is_heif:
+            from pillow_heif import register_heif_opener
+
+            register_heif_opener()
+        with Image.open(file, formats=("HEIF",) if is_heif else FORMATS) as image:
+            yield image
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    # Pillow's own conversion clips these modes at 255 instead of scaling them.
-    if image.mode.startswith(("I", "F")):
-        values, white = np.asarray(image), 1 if image.mode == "F" else 65535
-        levels = (values / white).clip(0, 1) * 255
-        levels[values == image.info.get("transparency", np.nan)] = 255
-        image = Image.fromarray(levels.round().astype(np.uint8))
-    if image.mode == "CMYK" and (inks := image.info.get("icc_profile")):
-        with suppress(ImageCms.PyCMSError):  # Viewers ignore a broken profile too.
-            screen = ImageCms.createProfile("sRGB")
-            image = (
-                ImageCms.profileToProfile(image, io.BytesIO(inks), screen, outputMode="RGB")
-                or image
-            )
-    if image.has_transparency_data:
-        paper = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(paper, image.convert("RGBA"))
-    return image.convert("RGB")
+def _decode_frame(raw: Image.Image, name: str, reduce: bool, may_draft: bool = True) -> Decoded:
+    width, height = raw.size
+    if not 0 < width * height <= MAX_PIXELS:
+        problem = _TOO_LARGE if width and height else "is empty."
+        raise UniterError(f"{name}, at {width}x{height}, {problem}")
+    is_large = width * height > LARGE_PIXELS
+    with _LARGE_IMAGES if is_large else nullcontext():
+        if is_large and reduce and may_draft:
+            raw.draft(None, (REDUCED_SIDE, REDUCED_SIDE))  # A JPEG then skips its fine detail.
+        image = _load_rgb(raw)
+        if is_large and reduce:
+            image = image.reduce(max(min(image.size) // REDUCED_SIDE, 1))
+    if (orientation := _orientation(raw)) in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[orientation])
+    image.info = {}  # Or decoding it again would turn it again.
+    return Decoded(image, (height, width) if 5 <= orientation <= 8 else (width, height))
+
+
+def _load_rgb(raw: Image.Image) -> Image.Image:
+    # Of colours in 16 bits, Pillow keeps the upper 8, which a 12-bit camera leaves nearly empty.
+    is_cut = re.search(r"(RGB[AXa]?|LA);16[BLN]", str(getattr(raw, "tile", "")))
+    image = to_rgb(raw)
+    if is_cut and (values := np.asarray(image)).max() < MIN_CONTRAST * 255:
+        if not values.any():
+            raise ValueError("the upper 8 bits of its 16-bit colours are all zero")
+        return Image.fromarray(to_eight_bits(values))
+    return image
+
+
+def _orientation(raw: Image.Image) -> int:
+    """Read the EXIF orientation of a loaded image. Loading has already applied a TIFF's."""
+    with suppress(Exception):  # Viewers show a photo as it is stored if its EXIF is damaged.
+        return int(raw.getexif()[ExifTags.Base.Orientation])
+    return 1

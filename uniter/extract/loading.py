@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 
 from uniter.extract.detectors.base import Resized
-from uniter.extract.images import decode_image
+from uniter.extract.images import Photo, decode_reduced
 from uniter.extract.sources import SourceFile
 
 Key = TypeVar("Key")
@@ -22,6 +22,12 @@ DECODED_AHEAD = 64
 WAITING_BATCHES = 16
 
 
+def load_image(photo: Photo, resize: Callable[[Image.Image], Resized]) -> Resized:
+    """Decode a photo and scale it for a detector, recording the photo's true size."""
+    image, (width, height) = decode_reduced(photo)
+    return resize(image)._replace(width=width, height=height)
+
+
 def load_images(
     files: Sequence[SourceFile],
     resize: Callable[[Image.Image], Resized],
@@ -30,7 +36,7 @@ def load_images(
     """The key and pixels of each readable image, in order."""
 
     def load(file: SourceFile) -> Resized:
-        return resize(decode_image(file.read()))
+        return load_image(file.read(), resize)
 
     for file, future in zip(files, map_ahead(load, files), strict=True):
         if error := future.exception():

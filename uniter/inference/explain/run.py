@@ -14,7 +14,7 @@ from uniter.batch import PackedBatch
 from uniter.data.sequences import Sequences
 from uniter.data.store import Regions
 from uniter.errors import UniterError
-from uniter.extract.images import Photo, decode_image
+from uniter.extract.images import Photo, decode_reduced
 from uniter.inference.explain.explanation import Explanation
 from uniter.inference.explain.words import find_words
 from uniter.inference.predictor import TOP, Predictor
@@ -126,20 +126,20 @@ def _readings(
 
 def _photos(sources: list[Any], photos: Sequence[Photo] | None) -> list[Image.Image]:
     if photos is None:
-        return [_blank(s) if isinstance(s, Regions) else decode_image(s) for s in sources]
+        return [_blank(s) if isinstance(s, Regions) else decode_reduced(s).image for s in sources]
     if not all(isinstance(source, Regions) for source in sources):
         raise UniterError("Give a photo to draw on only with ready features.")
     if not isinstance(photos, list | tuple) or len(photos) != len(sources):
         raise UniterError(f"Give {len(sources)} photo(s) to draw on, as a list.")
-    decoded = list(map(decode_image, photos))
-    for photo, own in zip(decoded, sources, strict=True):
-        across, down = photo.width * own.height, photo.height * own.width
+    decoded = list(map(decode_reduced, photos))
+    for (_, (width, height)), regions in zip(decoded, sources, strict=True):
+        across, down = width * regions.height, height * regions.width
         if abs(across - down) > SHAPE_TOLERANCE * down:
             raise UniterError(
-                f"The photo is {photo.width}x{photo.height}, but the features are of one that is "
-                f"{own.width}x{own.height}. Give that photo."
+                f"The photo is {width}x{height}, but the features are of one that is "
+                f"{regions.width}x{regions.height}. Give that photo."
             )
-    return decoded
+    return [photo.image for photo in decoded]
 
 
 def _blank(regions: Regions) -> Image.Image:
