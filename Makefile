@@ -1,8 +1,9 @@
 # Each target sets up the environment that it needs.
-PYTHON ?= python3
+PYTHON ?= $(shell for name in python$$(cat .python-version) python3; do \
+	$$name -c "" 2>/dev/null && echo $$name && break; done)
 MAMBA ?= micromamba
 
-.PHONY: demo test test-detectron2 test-gpu lint lint-docker
+.PHONY: demo test test-detectron2 gpu-wheels test-gpu lint lint-docker
 
 demo: .venv/.installed
 	.venv/bin/uniter demo runs/demo
@@ -18,6 +19,10 @@ test-detectron2: .conda/.installed
 	.conda/bin/python -c "import detectron2"
 	$(call PYTEST,.conda) -m "not once"
 
+# For a GPU image without a network. Carry .wheels there with the checkout, and run .ci/gpu.
+gpu-wheels: .venv/.installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" .ci/wheels
+
 test-gpu: .venv/.installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" .ci/gpu
 
@@ -31,8 +36,8 @@ lint: .venv/.installed
 lint-docker:
 	npx --yes dockerfile-utils@0.16.3 lint docker/Dockerfile
 
-.venv/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv
+.venv/.installed: pyproject.toml .python-version
+	$(PYTHON) -m venv --clear .venv
 	.venv/bin/python -m pip install --quiet --editable ".[test,lint]"
 	touch $@
 

@@ -1,6 +1,5 @@
 """Pretrain and finetune UNITER vision-language models."""
 
-import atexit
 import gc
 import sys
 from pathlib import Path
@@ -10,9 +9,8 @@ _program = sys.orig_argv[-len(sys.argv)] if sys.argv[0] == "-m" else sys.argv[0]
 
 if Path(_program).name == "uniter":
     # torch and transformers make most of a million objects, which stay. Searching them all for
-    # garbage, again and again while they load and at exit, is a third of a short command's time.
+    # garbage, again and again while they load, is a large part of a short command's time.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
-    atexit.register(gc.freeze)
 else:
     # These imports register the models with transformers' Auto classes. They take seconds, which
     # `uniter --help` and `uniter import` must not pay.

@@ -6,13 +6,11 @@ shapes. Lengths are known on the host, so nothing here waits for a GPU.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-
-T = TypeVar("T")
 
 
 class Capacity(NamedTuple):
@@ -177,7 +175,7 @@ def padded(values: np.ndarray, rows: int) -> Tensor:
     return torch.from_numpy(result)
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], value: T) -> T:
+def map_tensors[T](function: Callable[[Tensor], Tensor], value: T) -> T:
     """Apply `function` to each tensor in nested dataclasses, lists and dicts."""
 
     def visit(item: Any) -> Any:
@@ -206,7 +204,7 @@ def tensors_of(value: Any) -> list[Tensor]:
     return found
 
 
-def to_device(value: T, device: torch.device | str) -> T:
+def to_device[T](value: T, device: torch.device | str) -> T:
     return map_tensors(lambda tensor: tensor.to(device, non_blocking=True), value)
 
 

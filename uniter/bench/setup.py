@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -21,8 +21,6 @@ from uniter.train.config_file import load_config
 from uniter.train.engine import World
 from uniter.train.finetune import build_finetuning
 from uniter.train.pretrain import build_pretraining
-
-Config = TypeVar("Config", bound=TrainConfig)
 
 IMAGES = 2000
 OBJECTIVES = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1}
@@ -111,7 +109,9 @@ def _data(folder: Path) -> dict[str, Any]:
     }
 
 
-def _config(schema: type[Config], folder: Path, options: Options, **fields: Any) -> Config:
+def _config[Config: TrainConfig](
+    schema: type[Config], folder: Path, options: Options, **fields: Any
+) -> Config:
     model = {"preset": options.model, "from_scratch": True, "tokenizer": str(folder / "tokenizer")}
     fields |= {"output": str(folder / "run"), "model": model}
     fields |= {"steps": ENDLESS, "validate_every": 0, "save_every": 0}

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import cache, partial
 from itertools import permutations
-from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +10,7 @@ import pyarrow.compute as pc
 
 from uniter.errors import UniterError
 
-Strings: TypeAlias = pa.Array | pa.ChunkedArray
+type Strings = pa.Array | pa.ChunkedArray
 
 # Only these count as extensions: "scan.2" and "scan" are different images.
 _EXTENSION = r"(?i)\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|p[bgp]m)$"

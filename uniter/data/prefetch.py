@@ -4,20 +4,16 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from uniter.batch import map_tensors
 
-Key = TypeVar("Key")
-Batch = TypeVar("Batch")
-
 AHEAD = 2
 
 
-def prefetch(
+def prefetch[Key, Batch](
     load: Callable[[Key], Batch], keys: Iterable[Key], device: torch.device
 ) -> Generator[Batch, None, None]:
     """Yield `load(key)` on the device for each key, in order.
@@ -42,7 +38,9 @@ def _copying_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _onto_gpu(load: Callable[[Key], Batch], device: torch.device) -> Callable[[Key], Batch]:
+def _onto_gpu[Key, Batch](
+    load: Callable[[Key], Batch], device: torch.device
+) -> Callable[[Key], Batch]:
     training, copying = torch.cuda.current_stream(device), _copying_stream(device)
 
     def copy(tensor: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import islice
-from typing import TypeVar
 
 import torch
 from PIL import Image
@@ -12,9 +11,6 @@ from PIL import Image
 from uniter.extract.detectors.base import Resized
 from uniter.extract.images import Photo, decode_reduced
 from uniter.extract.sources import SourceFile
-
-Key = TypeVar("Key")
-Result = TypeVar("Result")
 
 DECODING_THREADS = 4
 DECODED_AHEAD = 64
@@ -45,7 +41,9 @@ def load_images(
             yield file.key, future.result()
 
 
-def map_ahead(function: Callable[[Key], Result], items: Iterable[Key]) -> Iterator[Future[Result]]:
+def map_ahead[Key, Result](
+    function: Callable[[Key], Result], items: Iterable[Key]
+) -> Iterator[Future[Result]]:
     """In order, with threads working a bounded number of items ahead."""
     with ThreadPoolExecutor(DECODING_THREADS) as pool:
         futures = (pool.submit(function, item) for item in items)
@@ -55,7 +53,7 @@ def map_ahead(function: Callable[[Key], Result], items: Iterable[Key]) -> Iterat
             yield ahead.popleft()
 
 
-def batch_by_shape(
+def batch_by_shape[Key](
     images: Iterable[tuple[Key, Resized]], batch_size: int
 ) -> Iterator[dict[Key, Resized]]:
     waiting: dict[torch.Size, dict[Key, Resized]] = {}

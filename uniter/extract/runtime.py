@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn.utils import fuse_conv_bn_weights
 
 from uniter.errors import UniterError
+from uniter.ops.devices import check_supported
 from uniter.ops.precision import DTYPES, native_precision
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -25,6 +26,7 @@ class Runtime:
             device = f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else "cpu"
         try:
             self.device = torch.device(device)
+            check_supported(self.device)
             torch.empty(1, device=self.device)
         except (RuntimeError, AssertionError) as error:
             raise UniterError(f"Cannot use the device {device} ({error}). Name another.") from error

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import yaml
 from pydantic import ValidationError
@@ -12,10 +12,10 @@ from uniter.errors import UniterError
 from uniter.presets import find_config
 from uniter.train.config import MixedDataSettings, TrainConfig
 
-Config = TypeVar("Config", bound=TrainConfig)
 
-
-def load_config(schema: type[Config], source: str | Path, overrides: Iterable[str] = ()) -> Config:
+def load_config[Config: TrainConfig](
+    schema: type[Config], source: str | Path, overrides: Iterable[str] = ()
+) -> Config:
     """`source` is a YAML file, or the name of a preset in `configs/<schema.kind>/`."""
     path = find_config(schema.kind, source)
     values = parse_yaml(path.read_bytes(), str(path))

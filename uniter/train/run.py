@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World
 from uniter.train.loop import train
 from uniter.train.output import Output
 
-Config = TypeVar("Config", bound=TrainConfig)
 
-
-def run_to_end(config: Config, build: Callable[[Config, World], tuple[Any, ...]]) -> Path:
+def run_to_end[Config: TrainConfig](
+    config: Config, build: Callable[[Config, World], tuple[Any, ...]]
+) -> Path:
     """`build` gives the model, the tokenizer and the task. A finished run does not call it."""
     output = Output(config)
     if not output.is_finished():

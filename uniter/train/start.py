@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
@@ -16,8 +16,6 @@ from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.presets import find_config
 from uniter.train.config import ModelSettings
-
-Model = TypeVar("Model", bound=UniterPreTrainedModel)
 
 ORIGINAL_TOKENIZER = "google-bert/bert-base-cased"
 CPU_TOKENS_PER_PACK = 4096  # in scoring: a pack's activations then stay in the cache
@@ -66,7 +64,7 @@ def load_start(
     return Checkpoint(settings.preset, {}, config.to_dict()), tokenizer
 
 
-def build_model(
+def build_model[Model: UniterPreTrainedModel](
     model_class: type[Model],
     checkpoint: Checkpoint,
     tokenizer: PreTrainedTokenizerBase | None,

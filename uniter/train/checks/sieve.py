@@ -1,7 +1,7 @@
 """Going on past bad examples, so that one pass finds all that a run would meet one by one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +9,6 @@ from uniter.data.example_data import ExampleData
 from uniter.data.example_table import BadExamples
 from uniter.errors import UniterError
 from uniter.train.checks.findings import Finding, Findings
-
-Result = TypeVar("Result")
 
 
 class Exhausted(UniterError):
@@ -31,7 +29,7 @@ class SievedData(ExampleData):
         return rows
 
 
-def sieve(attempt: Callable[[], Result], findings: Findings, file: object) -> Result | None:
+def sieve[Result](attempt: Callable[[], Result], findings: Findings, file: object) -> Result | None:
     """Repeat `attempt` without the examples that it refuses. None if it fails for another cause."""
     while True:
         try:

@@ -5,22 +5,19 @@ At the paper's batch size a GPU finishes each kernel before Python has launched 
 
 from collections.abc import Callable, Hashable
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from uniter.batch import map_tensors, tensors_of
 
-In = TypeVar("In")
-Out = TypeVar("Out")
-
 
 class Recorder(Protocol):
-    def rehearse(self, work: Callable[[], Out]) -> Out:
+    def rehearse[Out](self, work: Callable[[], Out]) -> Out:
         """Do the work for real, so that whatever it compiles or caches is there."""
 
-    def record(self, work: Callable[[], Out]) -> Callable[[], Out]:
+    def record[Out](self, work: Callable[[], Out]) -> Callable[[], Out]:
         """Without doing the work, make what repeats it on the same memory."""
 
 
@@ -30,7 +27,7 @@ class CudaGraphs:
     def __init__(self, device: torch.device) -> None:
         self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
-    def rehearse(self, work: Callable[[], Out]) -> Out:
+    def rehearse[Out](self, work: Callable[[], Out]) -> Out:
         # A pool ends with its last graph, and `Replayed` has dropped them all.
         self._pool = torch.cuda.graph_pool_handle()
         torch.cuda.synchronize()
@@ -40,7 +37,7 @@ class CudaGraphs:
         torch.cuda.synchronize()
         return result
 
-    def record(self, work: Callable[[], Out]) -> Callable[[], Out]:
+    def record[Out](self, work: Callable[[], Out]) -> Callable[[], Out]:
         graph = torch.cuda.CUDAGraph()
         # Only this thread is being recorded: the loader's goes on allocating and copying.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
@@ -53,7 +50,7 @@ class CudaGraphs:
         return replay
 
 
-class Replayed(Generic[In, Out]):
+class Replayed[In, Out]:
     """`function`, recorded once for each form of its input: nested dataclasses, lists and dicts.
 
     Only the values in tensors may differ within a form. Fields that are left out of comparison are

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+from datetime import timedelta
 from functools import cache
 from typing import Any
 
@@ -19,6 +20,9 @@ from uniter.train.signals import (
 )
 
 BEAT_SECONDS = 0.25
+# Ranks wait while the first tokenises, validates or saves, which can outlast NCCL's ten minutes.
+# A rank that has died is noticed at once in any case.
+COLLECTIVE_TIMEOUT = timedelta(hours=3)
 
 
 class Lifeline:
@@ -28,8 +32,8 @@ class Lifeline:
     """
 
     def __init__(self) -> None:
-        self._beats: Any = dist.new_group(backend="gloo")
-        self._votes: Any = dist.new_group(backend="gloo")
+        self._beats: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
+        self._votes: Any = dist.new_group(backend="gloo", timeout=COLLECTIVE_TIMEOUT)
         self._vote = torch.zeros(1)
         self._counting: dist.Work | None = None
         self._is_leaving = threading.Event()

@@ -7,16 +7,18 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from accelerate import Accelerator, DeepSpeedPlugin, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, PartialState
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from transformers.integrations import unset_hf_deepspeed_config
 
 from uniter.errors import UniterError
 from uniter.files import read_json
+from uniter.ops.devices import check_supported
 from uniter.ops.precision import DTYPES, Precision, native_precision
 from uniter.presets import find_config
 from uniter.tasks.task import Runner
-from uniter.train.engine.lifeline import Lifeline, join_lifeline
+from uniter.train.engine.lifeline import COLLECTIVE_TIMEOUT, Lifeline, join_lifeline
 from uniter.train.signals import PROCESS
 
 # Set from the run's own config, so that there is one place to look.
@@ -40,7 +42,9 @@ class World:
 
     def __init__(self, precision: Precision | None = None, deepspeed: str = "zero1") -> None:
         on_cpu = not torch.cuda.is_available()
-        self.precision = precision or native_precision(torch.device("cpu" if on_cpu else "cuda"))
+        device = torch.device("cpu" if on_cpu else f"cuda:{os.environ.get('LOCAL_RANK', 0)}")
+        check_supported(device)
+        self.precision = precision or native_precision(device)
         self.zero_stage: int | None = None
         self._lifeline: Lifeline | None = None
         zero = _read_deepspeed_config(deepspeed)
@@ -64,6 +68,12 @@ class World:
         """The same single device for a plain engine, which benchmarks run beside another."""
         world = copy.copy(self)
         world.zero_stage, world.precision = None, precision or self.precision
+        return world
+
+    def detached(self) -> Self:
+        """Only the device and the precision, which a plain engine in another process needs."""
+        world = self.without_deepspeed()
+        del world.accelerator, world._lifeline
         return world
 
     @property
@@ -121,7 +131,7 @@ def _start_deepspeed(config: dict[str, Any], precision: Precision, on_cpu: bool)
         share = max(torch.get_num_threads() // int(os.getenv("LOCAL_SIZE", "1")), 1)
         torch.set_num_threads(int(os.environ.setdefault("OMP_NUM_THREADS", str(share))))
         # Without this, every rank's Accelerator believes that it is alone.
-        PartialState(cpu=True)
+        PartialState(cpu=True, timeout=COLLECTIVE_TIMEOUT)
     if precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
         raise UniterError("DeepSpeed has no fp16 on this device. Set precision=bf16 or fp32.")
     # The engine says where accumulation ends, and has already divided by the global count.
@@ -132,6 +142,13 @@ def _start_deepspeed(config: dict[str, Any], precision: Precision, on_cpu: bool)
     config["fp16"] = {"enabled": precision == "fp16", "loss_scale": 1}
     # With offload, Accelerate would swap our AdamW for one that has lost its groups, betas and eps.
     config["zero_force_ds_cpu_optimizer"] = False
-    plugin = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False)
-    mixed_precision = "no" if precision == "fp32" else precision
-    return Accelerator(deepspeed_plugin=plugin, mixed_precision=mixed_precision)
+    # This timer waits for the device twice in every step.
+    config["timers"] = {"throughput": {"enabled": False}}
+    accelerator = Accelerator(
+        deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
+        mixed_precision="no" if precision == "fp32" else precision,
+        kwargs_handlers=[InitProcessGroupKwargs(timeout=COLLECTIVE_TIMEOUT)],
+    )
+    # Told of ZeRO-3, transformers would load empty parameters. The engine needs whole ones.
+    unset_hf_deepspeed_config()
+    return accelerator
