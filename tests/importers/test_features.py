@@ -1,6 +1,7 @@
 import base64
 import io
 import json
+import re
 import shutil
 
 import lmdb
@@ -190,23 +191,56 @@ def test_a_tsv_line_with_100_full_boxes(tsv, out):
     [
         (line("2", size=(100, 200)), "x=200 and y=50, in an image 100 wide.*width comes first"),
         (line("2", 10, size=(100, 200)), "height comes first"),
-        (line("2", width=5), "feature_size 5"),
+        (line("2", width=3), "feature_size 3"),
         (line("2", 13), "num_classes 3"),
         (line("2")[:-9], "cannot be read"),
         (line("2")[:-9] + "!" + line("2")[-9:], "base64"),
         (line("2").replace("\t2\t", "\t3\t"), "cannot be read"),
         (line("2", box=(0, 0, np.nan, 1)), "NaN"),
-        (line("1", box=(0, 0, 1, 1)), "already has an image '1', with other boxes"),
+        (line("1", box=(0, 0, 1, 1)), "repeats '1', with other boxes"),
         ("2\t200\t100", "3 columns"),
     ],
 )
-def test_a_bad_tsv_line_is_named_and_the_import_resumes(tsv, out, bad, message):
-    with pytest.raises(UniterError, match=f"features.tsv, line 3.*{message}"):
-        import_features("bottom-up-tsv", tsv(line("0"), line("1"), bad), out)
-    assert list(counts(out)) == ["0", "1"]
-    summary = import_features("bottom-up-tsv", tsv(line("0"), line("1"), line("2")), out)
-    assert (summary.imported, summary.already_stored) == (1, 2)
+def test_a_bad_tsv_line_is_named_and_does_not_block_the_rest(tsv, out, caplog, bad, message):
+    source = tsv(line("0"), line("1"), bad, "\n", line("2"))
+    for imported, already_stored in [(3, 0), (0, 3)]:
+        caplog.clear()
+        summary = import_features("bottom-up-tsv", source, out)
+        assert (summary.imported, summary.already_stored) == (imported, already_stored)
+        assert "Left out 1 flawed" in str(summary)
+        assert re.search(f"features.tsv, line 3.*{message}", caplog.text)
     assert list(counts(out)) == ["0", "1", "2"]
+
+
+def test_a_first_line_that_is_cut_anywhere_does_not_decide_the_layout(tsv, tmp_path):
+    whole = line("1", rows=1, width=6).rstrip()
+    for length in range(1, len(whole), 3):
+        source = tsv(whole[:length], "\n", whole)
+        summary = import_features("bottom-up-tsv", source, tmp_path / str(length))
+        assert (summary.imported, summary.flawed, summary.manifest.feature_size) == (1, 1, 6)
+
+
+def test_flaws_that_are_the_rule_are_refused(tsv, out):
+    swapped = [line(str(number), size=(100, 200)) for number in range(1, 40)]
+    with pytest.raises(UniterError, match=r"line 1.*width comes first"):
+        import_features("bottom-up-tsv", tsv(*swapped), out)
+    assert not out.exists()
+    with pytest.raises(UniterError, match=r"too many to leave out.*line 2.*width comes first"):
+        import_features("bottom-up-tsv", tsv(line("0"), *swapped), out)
+
+
+def test_other_features_under_a_stored_key_are_refused(tmp_path, out):
+    images = {"a.npz": arrays(), "b.npz": arrays()}
+    import_features("npz", write_npz(tmp_path / "npz", images), out)
+    images["b.npz"]["features"] += 1
+    with pytest.raises(UniterError, match=r"already has an image 'b\.npz', with other features"):
+        import_features("npz", write_npz(tmp_path / "npz", images), out)
+
+
+def test_a_source_of_another_width_is_refused(tsv, out):
+    sources = [tsv(line("1"), name="a.tsv"), tsv(line("2", width=5), name="b.tsv")]
+    with pytest.raises(UniterError, match=r"b\.tsv has feature_size 5"):
+        import_features("bottom-up-tsv", sources, out)
 
 
 def test_several_sources_share_a_store_unless_a_key_means_two_images(tsv, out):
@@ -224,21 +258,21 @@ def test_several_sources_share_a_store_unless_a_key_means_two_images(tsv, out):
         (arrays() | {"features": np.array([print] * 30)}, "Object arrays"),
         (arrays() | {"conf": np.ones(29)}, "differ in length"),
         (arrays() | {"norm_bb": np.full((30, 6), 99)}, "in pixels"),
-        (arrays(width=9), "feature_size 9"),
+        (arrays(width=7), "feature_size 7"),
         ({"x": np.ones(3)}, "lacks 'conf'"),
     ],
     ids=range(6),
 )
-def test_a_bad_npz_is_named(tmp_path, out, bad, message):
+def test_a_bad_npz_is_named(tmp_path, out, caplog, bad, message):
     source = write_npz(tmp_path / "npz", {"._a.npz": b"macOS", "a.npz": arrays(), "b.npz": bad})
-    with pytest.raises(UniterError, match=f"b.npz.*{message}"):
-        import_features("npz", source, out)
+    assert import_features("npz", source, out).flawed == 1
+    assert re.search(f"b.npz.*{message}", caplog.text)
     assert counts(out) == {"a.npz": 12}
 
 
 def test_true_and_detected_boxes_do_not_share_a_store(tmp_path, out):
     source = write_npz(tmp_path / "npz", {"vcr_gt_val_a.npz": arrays(), "vcr_val_a.npz": arrays()})
-    with pytest.raises(UniterError, match=r"vcr_val_a.npz: it has settings.*another folder"):
+    with pytest.raises(UniterError, match=r"vcr_val_a.npz has settings.*another folder"):
         import_features("npz", source, out)
 
 
@@ -247,9 +281,9 @@ def test_true_and_detected_boxes_do_not_share_a_store(tmp_path, out):
     [packed(arrays())[:-5], b"\x01", packed({"conf": np.array([{}])})],
     ids=lambda value: type(value).__name__,
 )
-def test_a_bad_img_db_record_is_named(tmp_path, out, bad):
-    with pytest.raises(UniterError, match="key 'b' cannot be read"):
-        import_features("img-db", write_img_db(tmp_path / USUAL, {"a": arrays(), "b": bad}), out)
+def test_a_bad_img_db_record_is_named(tmp_path, out, caplog, bad):
+    import_features("img-db", write_img_db(tmp_path / USUAL, {"a": arrays(), "b": bad}), out)
+    assert "key 'b' cannot be read" in caplog.text
     assert counts(out) == {"a": 12}
 
 

@@ -56,7 +56,7 @@ def _decode(line: str) -> Regions:
         raise UniterError(
             f"its boxes reach x={boxes[:, 2].max():.0f} and y={boxes[:, 3].max():.0f}, in an image "
             f"{width} wide and {height} high. With {len(cells)} columns, the {list(row)[1]} comes "
-            "first. Correct the sizes, and import into a new folder."
+            "first. Correct the sizes."
         )
     return Regions(
         features=array("features", -1),

@@ -23,7 +23,10 @@ def _image(file: Path) -> Image:
     cut = Cut.usual(file.name)
 
     def decode() -> Regions:
-        arrays = read_npz(file.read_bytes())
+        try:
+            arrays = read_npz(file.read_bytes())
+        except OSError as error:
+            raise UniterError(f"{error.strerror or error}. Copy it again.") from error
         return first_regions(arrays, cut.count(arrays))
 
     return Image(file.name, str(file), cut.settings(file.name), decode)

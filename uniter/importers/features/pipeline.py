@@ -1,10 +1,11 @@
 """One import of ready features: stream the sources into a feature store."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -17,30 +18,36 @@ from uniter.importers.databases import decoding
 from uniter.importers.features.bottom_up_tsv import open_tsv
 from uniter.importers.features.img_db import open_img_db
 from uniter.importers.features.npz import open_npz
-from uniter.importers.features.source import FeatureFormat, Image, Source
+from uniter.importers.features.source import FeatureFormat, Image
+from uniter.importers.flaws import MAX_FLAWS, Flaws
 
 FEATURE_FORMATS: dict[str, FeatureFormat] = {
     "img-db": open_img_db,
     "npz": open_npz,
     "bottom-up-tsv": open_tsv,
 }
+# How many of a source's first records decide its layout.
+HEAD = MAX_FLAWS + 1
 
 
 @dataclass
 class FeatureSummary:
-    """What became of the sources' images. `already_stored` includes those that come twice."""
+    """What became of the sources' records. `already_stored` includes those that come twice."""
 
     out: Path
     manifest: Manifest
     imported: int = 0
     already_stored: int = 0
+    flawed: int = 0
 
     def __str__(self) -> str:
         lines = [f"Wrote the features of {self.imported:,} images to {self.out}"]
         if self.already_stored:
             lines.append(f"Skipped {self.already_stored:,} images that were already there")
+        if self.flawed:
+            lines.append(f"Left out {self.flawed:,} flawed records")
         if not self.manifest.num_classes:
-            lines.append("They have no class probabilities, so MRC cannot train on them")
+            lines.append("The images have no class probabilities, so MRC cannot train on them")
         return "\n".join(lines)
 
 
@@ -60,14 +67,15 @@ def import_features(
             path: stack.enter_context(FEATURE_FORMATS[format](path))
             for path in dict.fromkeys(map(Path, paths))
         }
-        firsts = [_first_image(path, source) for path, source in opened.items()]
-        with decoding(firsts[0].place):
-            manifest = _manifest(firsts[0], firsts[0].decode())
-        importer = _Importer(stack.enter_context(StoreWriter(out, manifest)))
-        for first, (path, source) in zip(firsts, opened.items(), strict=True):
-            images = chain([first], source.images)
+        heads = {path: list(islice(source.images, HEAD)) for path, source in opened.items()}
+        manifests = {path: _usual_manifest(path, head) for path, head in heads.items()}
+        importer = _Importer(stack.enter_context(StoreWriter(out, next(iter(manifests.values())))))
+        for path, manifest in manifests.items():
+            importer.check_fits(str(path), manifest)
+        for path, source in opened.items():
+            images = chain(heads.pop(path), source.images)
             with tqdm(images, path.name, source.total, disable=None, unit=" images") as progress:
-                importer.add_all(iter(progress))
+                importer.add_all(path, progress)
     return importer.summary
 
 
@@ -77,48 +85,92 @@ class _Importer:
     def __init__(self, writer: StoreWriter) -> None:
         self.summary = FeatureSummary(writer.folder, writer.manifest)
         self._writer = writer
-        self._box_checksums: dict[str, int] = {}
+        self._stored: dict[str, _Checksums] = {}
+        # For the keys that this run has met, where it did.
+        self._sources: dict[str, Path] = {}
+        columns = ["key", *(f"{name}_checksum" for name in _Checksums._fields)]
         for shard in finished_shards(writer.folder):
-            index = pq.read_table(index_path(shard), columns=["key", "boxes_checksum"])
-            self._box_checksums.update(zip(*index.to_pydict().values(), strict=True))
-        self._earlier = frozenset(writer.keys)
+            keys, *checksums = (
+                pq.read_table(index_path(shard), columns=columns).to_pydict().values()
+            )
+            self._stored.update(zip(keys, map(_Checksums, *checksums), strict=True))
 
-    def add_all(self, images: Iterator[Image]) -> None:
-        resuming = False
-        for image in images:
-            # One image is enough to show that an earlier run read this source.
-            if resuming and image.key in self._earlier:
-                self.summary.already_stored += 1
-                continue
-            with decoding(image.place):
-                self._add(image, image.decode())
-            resuming |= image.key in self._earlier
-
-    def _add(self, image: Image, regions: Regions) -> None:
+    def check_fits(self, place: str, manifest: Manifest) -> None:
         writer = self._writer
-        for field, found in _manifest(image, regions):
+        for field, found in manifest:
             if found != (stored := getattr(writer.manifest, field)):
                 raise UniterError(
-                    f"it has {field} {found}, but {writer.folder} has {stored}. "
+                    f"{place} has {field} {found}, but {writer.folder} has {stored}. "
                     "Import it into another folder; or, if it is cut off, copy it again."
                 )
-        boxes = checksum(np.array(regions.boxes, DTYPES["boxes"], order="C"))
-        if self._box_checksums.setdefault(image.key, boxes) != boxes:
-            raise UniterError(
-                f"{writer.folder} already has an image {image.key!r}, with other boxes. "
-                "Import each data set into its own folder."
-            )
-        if image.key in writer.keys:
-            self.summary.already_stored += 1
-        else:
-            writer.add(image.key, regions)
+
+    def add_all(self, path: Path, images: Iterable[Image]) -> None:
+        flaws, manifest = Flaws(path), self._writer.manifest
+        for image in images:
+            # Another kind of boxes, or another data set, is no flaw of one record.
+            self.check_fits(image.place, manifest.model_copy(update={"settings": image.settings}))
+            other = None
+            with flaws:
+                other = self._add(path, image)
+            if other:
+                raise UniterError(
+                    f"{image.place}: {self._writer.folder} already has an image {image.key!r}, "
+                    f"with other {other}. Import each set of features into its own folder."
+                )
+        self.summary.flawed += flaws.report()
+
+    def _add(self, path: Path, image: Image) -> str | None:
+        """Store or count an image, or name the arrays in which it contradicts the store."""
+        with decoding(image.place):
+            regions = image.decode()
+            manifest, found = _manifest(image, regions), _checksums(regions)
+        self.check_fits(image.place, manifest)
+        stored, met_in = self._stored.get(image.key), self._sources.get(image.key)
+        if stored is None:
+            with decoding(image.place):
+                self._writer.add(image.key, regions)
+            self._stored[image.key] = found
             self.summary.imported += 1
+        elif found.boxes != stored.boxes:
+            if met_in == path:
+                raise UniterError(f"{image.place} repeats {image.key!r}, with other boxes.")
+            return "boxes"
+        # An image that a download has twice was extracted twice, and may be rounded otherwise.
+        elif found.features != stored.features and not met_in:
+            return "features"
+        else:
+            self.summary.already_stored += 1
+        self._sources.setdefault(image.key, path)
+        return None
 
 
-def _first_image(path: Path, source: Source) -> Image:
-    if (image := next(source.images, None)) is None:
+class _Checksums(NamedTuple):
+    boxes: int
+    features: int
+
+
+def _checksums(regions: Regions) -> _Checksums:
+    with np.errstate(over="ignore"):
+        arrays = [np.array(getattr(regions, n), DTYPES[n], order="C") for n in _Checksums._fields]
+    if not all(np.isfinite(array).all() for array in arrays):
+        raise UniterError("it has values that are NaN or too large. Extract the image again.")
+    return _Checksums(*map(checksum, arrays))
+
+
+def _usual_manifest(path: Path, head: list[Image]) -> Manifest:
+    """Find what most of a source's first images agree on, as any one of them may be cut off."""
+    if not head:
         raise UniterError(f"{path} holds no images. Check it, or leave it out.")
-    return image
+    manifests, errors = [], []
+    for image in head:
+        try:
+            with decoding(image.place):
+                manifests.append(_manifest(image, image.decode()))
+        except UniterError as error:
+            errors.append(error)
+    if not manifests:
+        raise errors[0]
+    return max(manifests, key=lambda m: (manifests.count(m), m.feature_size, m.num_classes))
 
 
 def _manifest(image: Image, regions: Regions) -> Manifest:

@@ -9,7 +9,7 @@ from uniter.data.store import Regions
 
 
 class Image(NamedTuple):
-    """An image that is not decoded yet, so that a resumed import passes over it quickly.
+    """An image that is not decoded yet, so that a flaw in it does not end its source.
 
     Attributes:
         place: its file and its line or key, for messages.
