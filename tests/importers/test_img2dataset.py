@@ -50,3 +50,37 @@ def test_bad_captions(shard, refused, members, message):
 
 def test_a_folder_without_shards(refused, tmp_path):
     assert "--output_format webdataset" in refused("img2dataset", tmp_path)
+
+
+def test_dotted_names(shard, imported, capsys):
+    pairs = {
+        "1": ("1.png", "1.txt"),
+        "2": ("2.image.png", "2.txt"),
+        "3": ("3.image.TIF", "3.caption.TXT"),
+        "v1.0/4": ("v1.0/4.jpg", "v1.0/4.caption.txt"),
+        "a.1": ("a.1.jpg", "a.1.txt"),
+        "a.2": ("a.2.image.jpg", "a.2.txt"),
+    }
+    members = {name: key.encode() for key, names in pairs.items() for name in names}
+    unpaired = ["1.mask.png", "a.3.jpg", "a.4.txt", "5.left.png", "5.right.png", "5.txt"]
+    table = imported("img2dataset", shard("0.tar", members | dict.fromkeys(unpaired, b"no")))
+    assert table["id"] == table["text"] == list(pairs)
+    assert table["images"] == [[image] for image, _ in pairs.values()]
+    summary = capsys.readouterr().out
+    assert "no caption: 4" in summary and "no image: 2" in summary
+
+
+def test_sidecars_and_a_garbled_caption_do_not_block_the_rest(shard, imported, capsys):
+    sidecars = dict.fromkeys(["._000.jpg", "._000.txt", "__MACOSX/000.txt"], b"\0\5\x16\xb0")
+    path = shard("0.tar", sidecars | SAMPLE | {"1.jpg": b"", "1.txt": b"\xe9"})
+    assert imported("img2dataset", path)["text"] == ["A café"]
+    out, err = capsys.readouterr()
+    assert "flawed: 1" in out and "have no" not in out and "1.txt is not UTF-8" in err
+
+
+def test_a_member_that_was_added_again_replaces_the_first(shard, imported, caplog):
+    path = shard("0.tar", SAMPLE | {"./000.jpg": b"newer", "./000.txt": b"Newer"})
+    assert imported("img2dataset", path)["text"] == ["Newer"]
+    with open_images([path]) as [image]:
+        assert image.read() == b"newer"
+    assert "repeats 2 names, such as 000.jpg" in caplog.text

@@ -1,7 +1,6 @@
 """The image files in folders, zips and tar shards."""
 
 import logging
-import os
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import NamedTuple
 
 from uniter.errors import UniterError
 from uniter.extract.images import SUFFIXES
-from uniter.importers.tar_shards import damaged_archive, tar_members
+from uniter.importers.tar_shards import by_key, damaged_archive, is_hidden, tar_members
 
 logger = logging.getLogger(__name__)
 
@@ -32,20 +31,15 @@ def open_images(sources: Sequence[Path]) -> Iterator[list[SourceFile]]:
     others: Counter[str] = Counter()
     with ExitStack() as stack:
         for file in (file for source in sources for file in _files(source, stack)):
-            name = PurePosixPath(file.key)
-            if any(map(_is_hidden, name.parts)):
+            if (suffix := PurePosixPath(file.key).suffix.lower()) not in SUFFIXES:
+                others[suffix or "without extension"] += 1
                 continue
-            if name.suffix.lower() not in SUFFIXES:
-                others[name.suffix.lower() or "without extension"] += 1
-                continue
-            # A name that is not UTF-8 could not be stored.
-            key = os.fsencode(name).decode(errors="backslashreplace")
-            if key in images:
+            if (key := file.key) in images:
                 raise UniterError(
                     f"{images[key].source} and {file.source} both hold {key}. "
                     "Rename one, or extract them to different stores."
                 )
-            images[key] = file._replace(key=key)
+            images[key] = file
         if others:
             counts = ", ".join(f"{count:,} {suffix}" for suffix, count in others.most_common())
             logger.info("Ignoring other files: %s.", counts)
@@ -57,10 +51,6 @@ def open_images(sources: Sequence[Path]) -> Iterator[list[SourceFile]]:
         yield list(images.values())
 
 
-def _is_hidden(name: str) -> bool:
-    return (name.startswith(".") and name != "..") or name == "__MACOSX"
-
-
 def _files(source: Path, stack: ExitStack) -> Iterator[SourceFile]:
     if not source.exists():
         raise UniterError(f"{source} does not exist. Give a folder, a .zip or .tar shards.")
@@ -68,11 +58,12 @@ def _files(source: Path, stack: ExitStack) -> Iterator[SourceFile]:
         yield from _zip_files(source, stack)
         return
     folder, paths = (source, _walk(source)) if source.is_dir() else (source.parent, [source])
-    for path in paths:
+    names = ((path.relative_to(folder).as_posix(), path) for path in paths)
+    for key, path in by_key(folder, names).items():
         if path.suffix.lower() == ".tar":
             yield from _tar_files(path)
         else:
-            yield SourceFile(path.relative_to(folder).as_posix(), folder, path.read_bytes)
+            yield SourceFile(key, folder, path.read_bytes)
 
 
 def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
@@ -80,7 +71,7 @@ def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
     if (real := folder.resolve()) in above:
         return
     for path in sorted(folder.iterdir()):
-        if not _is_hidden(path.name):
+        if not is_hidden(path.name):
             yield from _walk(path, (*above, real)) if path.is_dir() else [path]
 
 
@@ -89,15 +80,15 @@ def _zip_files(path: Path, stack: ExitStack) -> Iterator[SourceFile]:
         archive = stack.enter_context(zipfile.ZipFile(path))
     except zipfile.BadZipFile as error:
         raise damaged_archive(path, error) from error
-    for member in archive.infolist():
-        if not member.is_dir():
-            yield SourceFile(member.filename, path, partial(archive.read, member))
+    members = ((member.filename, member) for member in archive.infolist() if not member.is_dir())
+    for key, member in by_key(path, members).items():
+        yield SourceFile(key, path, partial(archive.read, member))
 
 
 def _tar_files(path: Path) -> Iterator[SourceFile]:
-    for member in tar_members(path):
+    for key, member in tar_members(path).items():
         read = partial(_read_range, path, member.offset_data, member.size)
-        yield SourceFile(member.name, path, read)
+        yield SourceFile(key, path, read)
 
 
 def _read_range(path: Path, offset: int, size: int) -> bytes:

@@ -1,13 +1,18 @@
-"""Listing a tar shard, and noticing when it is cut off."""
+"""Listing an archive's files, and noticing when a tar shard is cut off."""
 
+import logging
+import os
 import tarfile
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PurePosixPath
 
 from uniter.errors import UniterError
 
+logger = logging.getLogger(__name__)
 
-def tar_members(path: Path) -> list[tarfile.TarInfo]:
-    """The files in an uncompressed shard."""
+
+def tar_members(path: Path) -> dict[str, tarfile.TarInfo]:
+    """List the files of an uncompressed shard, as `by_key` does."""
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             members = archive.getmembers()
@@ -18,7 +23,29 @@ def tar_members(path: Path) -> list[tarfile.TarInfo]:
                 raise tarfile.ReadError(f"no header or end marker at byte {archive.offset:,}")
     except tarfile.TarError as error:
         raise damaged_archive(path, error) from error
-    return [member for member in members if not member.isdir()]
+    return by_key(path, ((member.name, member) for member in members if not member.isdir()))
+
+
+def by_key[Member](source: Path, members: Iterable[tuple[str, Member]]) -> dict[str, Member]:
+    """Key the visible files by their names. As in unpacking, the last of one name counts."""
+    files, replaced = {}, []
+    for name, member in members:
+        path = PurePosixPath(name)
+        if not any(map(is_hidden, path.parts)):
+            # A name that is not UTF-8 could not be stored.
+            key = os.fsencode(path).decode(errors="backslashreplace")
+            if key in files:
+                replaced.append(key)
+            files[key] = member
+    if replaced:
+        message = "%s repeats %s names, such as %s. The last file of each name is used."
+        logger.warning(message, source, f"{len(replaced):,}", replaced[0])
+    return files
+
+
+def is_hidden(name: str) -> bool:
+    """Tell whether a file or folder is hidden, as the sidecars that macOS adds to archives are."""
+    return (name.startswith(".") and name != "..") or name == "__MACOSX"
 
 
 def damaged_archive(path: Path, error: Exception) -> UniterError:
