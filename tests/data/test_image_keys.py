@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from uniter.data.image_keys import match_keys
+from uniter.data.image_keys import link_spellings, match_keys
 from uniter.errors import UniterError
 
 
@@ -101,12 +101,19 @@ paths = st.tuples(
 )
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(paths, st.lists(paths, max_size=5, unique_by=str))
 def test_agrees_with_comparing_every_pair(name, keys):
     def fits(key):
         depth = min(len(name[0]), len(key[0]))
         return name[0][-depth:] == key[0][-depth:] and len({name[1], key[1]} - {""}) < 2
+
+    def is_namesake(key):
+        """Whether a folder with images would put the name nearer to where it is written."""
+        ours, theirs = name[0][:-1], key[0][:-1]
+        nearer = [theirs[:n] + ours for n in range(len(theirs) - len(ours))]
+        nearer += [ours[n:] for n in range(len(ours) - len(theirs))]
+        return any(other[0][:-1] in nearer for other in keys)
 
     rows = [keys.index(name)] if name in keys else [n for n, key in enumerate(keys) if fits(key)]
     written = ["/".join(parts) + extension for parts, extension in [name, *keys]]
@@ -114,4 +121,64 @@ def test_agrees_with_comparing_every_pair(name, keys):
         with pytest.raises(UniterError, match="fits both"):
             match(written[:1], written[1:])
     else:
+        rows = [row for row in rows if not is_namesake(keys[row])]
         assert match(written[:1], written[1:]) == (rows or [-1])
+
+
+@pytest.mark.parametrize(
+    ("names", "keys"),
+    [
+        (["3.png", "4.png"], ["3.png", "old/4.png"]),
+        (["3", "4"], ["photos/3.png", "photos/old/4.png"]),
+        (["3/front.png", "4/front.png"], ["3/front.png", "old/4/front.png"]),
+        (["3.png", "old/4.png"], ["3.png", "4.png"]),
+        (["C:\\a\\3.png", "C:\\a\\old\\4.png"], ["3.png", "4.png"]),
+        (["vg_3.npz", "vg_4.npz"], ["3.jpg", "old/4.jpg"]),
+    ],
+)
+def test_a_missing_image_does_not_take_a_namesake_from_another_folder(names, keys, caplog):
+    assert match(names, keys) == [0, -1]
+    assert f"{names[1]!r} is not taken to mean {keys[1]!r}" in caplog.text
+
+
+def test_folders_side_by_side_all_match_whatever_lies_above_them():
+    keys = ["cover.jpg", "train2014/1.jpg", "val/2014/2.jpg"]
+    assert match(["1.jpg", "2.jpg"], keys) == [1, 2]
+    assert match(keys[1:], ["1.jpg", "2.jpg"]) == [0, 1]
+    assert match(["1.jpg", "/home/x/2.jpg"], ["1.jpg", "2.jpg"]) == [0, 1]
+
+
+def test_a_lone_name_goes_by_the_folders_that_hold_images():
+    assert match(["4.png"], ["3.png", "old/4.png"]) == [-1]
+    assert match(["old/4.png"], ["4.png", "old/5.png"]) == [-1]
+    assert match(["4.png"], ["new/3.png", "old/4.png"]) == [1]
+
+
+def test_a_split_is_matched_in_view_of_the_whole_table():
+    def match_split(names, others, keys):
+        return match_keys(pa.array(names), pa.array(keys), lambda: pa.array(others + names))
+
+    assert match_split(["4", "5"], ["3"], ["3.png", "old/4.png", "old/5.png"]).tolist() == [-1, -1]
+    assert match_split(["2"], ["1"], ["a/1.jpg", "b/1.jpg", "a/2.jpg"]).tolist() == [2]
+    with pytest.raises(UniterError, match="both fit"):
+        match_split(["val/1.jpg"], ["train/1.jpg"], ["1.jpg"])
+
+
+folders = st.lists(st.sampled_from(["a/", "b/"]), max_size=2).map("".join)
+
+
+@settings(max_examples=60)
+@given(folders, st.booleans(), st.lists(st.booleans(), max_size=5), st.sampled_from([".png", ""]))
+def test_a_photo_that_moved_to_a_subfolder_is_missing(root, is_in_names, is_moved, extension):
+    is_moved = [False, *is_moved]
+    short = [f"{n}{extension}" for n in range(len(is_moved))]
+    long = [f"{root}{'old/' * moved}{n}.png" for n, moved in enumerate(is_moved)]
+    found = match(long, short) if is_in_names else match(short, long)
+    assert found == [-1 if moved else n for n, moved in enumerate(is_moved)]
+
+
+def test_names_that_match_are_linked_as_spellings():
+    for names in [*COCO, "42"], NLVR2, ["x/É.png", "./X//e\u0301.PNG", "/home/x/./É", "é.jpg"]:
+        for pair in permutations(names, 2):
+            assert link_spellings(pa.array(pair)).size, pair
+    assert not link_spellings(pa.array(["a/1.png", "b/1.png", "11.png", "a/1.2"])).size

@@ -73,6 +73,10 @@ class ExampleTable:
         values = self._file.read_row_groups(np.flatnonzero(is_read).tolist(), [name])[0]
         return values.take(rows - skipped[groups]).combine_chunks()
 
+    def image_names(self) -> pa.ChunkedArray:
+        """Return the image names of every example, in any split."""
+        return pc.list_flatten(self._file.read(["images"])[0])
+
     def names(self, rows: np.ndarray) -> list[str]:
         """For messages."""
         pairs = zip(

@@ -1,16 +1,23 @@
 """Matching the image names that people write in tables to the keys of a feature store."""
 
-from collections.abc import Iterator
+import logging
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from itertools import permutations
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from uniter.data.image_folders import find_namesakes
 from uniter.errors import UniterError
 
+logger = logging.getLogger(__name__)
+
 type Strings = pa.Array | pa.ChunkedArray
+
+MATCHING_VERSION = 2  # rises with each change to the rules, so that no cached match outlives them
 
 # Only these count as extensions: "scan.2" and "scan" are different images.
 _EXTENSION = r"(?i)\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|p[bgp]m)$"
@@ -35,64 +42,115 @@ _SPELLINGS = [
     [r"nlvr2_(?P<id>.+)\.npz", _ANY_FILE],
     [f"vcr_gt_{_VCR}", f"vcr_{_VCR}", _ANY_FILE],
 ]
+_OF_A_DATA_SET = r"\.npz$|\d{12}"  # fits one at least of any two spellings of an image
+_EQUAL, _PATH, _SPELLED = range(3)
 
 
-def match_keys(names: Strings, keys: Strings) -> np.ndarray:
-    """For each name, its row in `keys`, or -1.
+def match_keys(
+    names: Strings, keys: Strings, all_names: Callable[[], Strings] | None = None
+) -> np.ndarray:
+    """Return each name's row in `keys`, or -1.
 
     A name matches the key that equals it. Failing that, it matches when one path ends with the
     other, with either kind of slash, and with or without the extension. Failing that, it matches
-    another of the `_SPELLINGS` of its image. Raises UniterError if a name fits several keys, or if
-    names of different images fit one key.
+    another of the `_SPELLINGS` of its image. It never matches a namesake in a subfolder of where
+    the other names are. Raises UniterError if a name fits several keys, or if names of different
+    images fit one key.
+
+    Args:
+        all_names: gives the whole table's names, if `names` are only some. A name then means the
+            same image in every split.
     """
     rows = _index_in(names, keys)
     if (rows >= 0).all() or not len(keys):
         return rows
-    rest = names.filter(pa.array(rows < 0))
-    distinct = pc.unique(rest)
-    found = _match_loosely(distinct, keys, taken=rows[rows >= 0])
-    respelled = _match_spellings(distinct.filter(pa.array(found < 0)), keys)
-    found[found < 0] = respelled
-    rows[rows < 0] = found[_index_in(rest, distinct)]
+    distinct = pc.unique(all_names() if all_names else names)
+    places = _index_in(names, distinct)
+    pairs = _find_pairs(distinct, keys)
+    is_asked = np.isin(pairs.name, places, kind="table")
+    _check_one_key_each(pairs.where(is_asked), distinct, keys)
+    shared = pairs.where(np.isin(pairs.key, pairs.key[is_asked], kind="table"))
+    _check_one_folder_each(shared, distinct, keys)
+    _check_one_spelling_each(shared, distinct, keys)
 
-    shared = np.isin(rows, respelled[respelled >= 0], kind="table")
-    _check_one_image_each(names.filter(pa.array(shared)), rows[shared], keys)
-    return rows
+    is_namesake = find_namesakes(_with_slashes(distinct), _with_slashes(keys), *pairs[:2])
+    for pair in np.flatnonzero(is_namesake & is_asked)[:1]:
+        logger.warning(
+            "The image name %r is not taken to mean %r, which is in another folder than the other "
+            "images. If it does, write it so.",
+            distinct[pairs.name[pair]].as_py(),
+            keys[pairs.key[pair]].as_py(),
+        )
+    found = np.full(len(distinct), -1)
+    found[pairs.name[~is_namesake]] = pairs.key[~is_namesake]
+    return found[places]
+
+
+def link_spellings(names: pa.Array) -> np.ndarray:
+    """Return [2, pairs], the places of distinct names that may mean one image.
+
+    This errs towards a link, so it ignores letter case and extensions, unlike `match_keys`.
+    """
+    paths = pc.replace_substring_regex(_with_slashes(pc.utf8_lower(names)), _EXTENSION, "")
+    stems = pa.table({"stem": paths, "name": np.arange(len(names))})
+    firsts = _index_in(paths, paths)
+    links = [np.stack([np.arange(len(names)), firsts]), _spelled_pairs(names, names)]
+    for tail in _tails(stems):
+        links.append(np.stack([tail["name"].to_numpy(), _index_in(tail["stem"], paths)]))
+    one, other = pairs = np.hstack(links)
+    return pairs[:, (other >= 0) & (one != other)]
+
+
+class _Pairs(NamedTuple):
+    """The rows of names and of keys that fit each other, and how they fit. All are [pairs]."""
+
+    name: np.ndarray
+    key: np.ndarray
+    how: np.ndarray
+
+    def where(self, is_kept: np.ndarray) -> "_Pairs":
+        return _Pairs(*(column[is_kept] for column in self))
 
 
 def _index_in(values: Strings, among: Strings) -> np.ndarray:
     return np.array(pc.index_in(values, among).fill_null(-1), np.int64)
 
 
-def _match_loosely(names: Strings, keys: Strings, taken: np.ndarray) -> np.ndarray:
-    """`taken` lists the keys that other names equal."""
-    name_paths, key_paths = _parse(names, "name"), _parse(keys, "key")
-    name, key = _fitting_pairs(name_paths, key_paths)
-    found = _only_keys(name, key, names, keys)
-
-    # A name longer than its key says which folder the image is in, and so does a name that equals
-    # its key, unless the other name is absolute. They must agree.
-    stems = name_paths["stem"].take(name)
-    longer = np.asarray(
-        pc.greater(pc.binary_length(stems), pc.binary_length(key_paths["stem"]).take(key))
-    )
-    relative = ~np.asarray(pc.match_substring_regex(names, _ABSOLUTE))[name]
-    for pair in np.flatnonzero(longer & relative & np.isin(key, taken, kind="table"))[:1]:
-        raise _different_folders([keys[key[pair]], names[name[pair]]], keys[key[pair]])
-    if clash := _first_clash(key[longer], _index_in(stems, stems)[longer]):
-        raise _different_folders(names.take(name[longer][clash]), keys[key[longer][clash[0]]])
-    return found
+def _find_pairs(names: pa.Array, keys: Strings) -> _Pairs:
+    """Pair each name with the keys that fit it in the strictest way that any does."""
+    rest, found = np.arange(len(names)), []
+    for how, find in (_EQUAL, _equal_pairs), (_PATH, _path_pairs), (_SPELLED, _spelled_pairs):
+        name, key = find(names.take(rest), keys)
+        found.append(np.stack([rest[name], key, np.full(len(key), how)]))
+        if not len(rest := np.delete(rest, name)):
+            break
+    return _Pairs(*np.hstack(found))
 
 
-def _match_spellings(names: Strings, keys: Strings) -> np.ndarray:
+def _equal_pairs(names: Strings, keys: Strings) -> np.ndarray:
+    rows = _index_in(names, keys)
+    return np.stack([np.flatnonzero(rows >= 0), rows[rows >= 0]])
+
+
+def _path_pairs(names: Strings, keys: Strings) -> np.ndarray:
+    """Return [2, pairs], the rows of each name and key of which one ends with the other."""
+    ours, theirs = _parse(names, "name"), _parse(keys, "key")
+    joins = [(ours, theirs)]
+    joins += [(tail, theirs) for tail in _tails(ours)] + [(ours, tail) for tail in _tails(theirs)]
+    pairs = pa.concat_tables(left.join(right, "stem", join_type="inner") for left, right in joins)
+    return _rows(pairs.filter(pc.equal(pairs["name_ending"], pairs["key_ending"]).fill_null(True)))
+
+
+def _spelled_pairs(names: Strings, keys: Strings) -> np.ndarray:
     pairs = [np.zeros((2, 0), np.int64)]
+    if not any(pc.any(pc.match_substring_regex(s, _OF_A_DATA_SET)).as_py() for s in (names, keys)):
+        return pairs[0]
     name_ids, key_ids = cache(partial(_ids, names, "name")), cache(partial(_ids, keys, "key"))
-    for spellings in _SPELLINGS if len(names) else []:
+    for spellings in _SPELLINGS:
         for one, other in permutations(spellings, 2):
             if len(key_ids(other)) and len(name_ids(one)):
                 pairs.append(_rows(name_ids(one).join(key_ids(other), "id", join_type="inner")))
-    name, key = np.hstack(pairs)
-    return _only_keys(name, key, names, keys)
+    return np.hstack(pairs)
 
 
 def _ids(paths: Strings, side: str, spelling: str) -> pa.Table:
@@ -100,44 +158,57 @@ def _ids(paths: Strings, side: str, spelling: str) -> pa.Table:
     return pa.table({"id": pc.utf8_ltrim(ids, "0"), side: np.arange(len(paths))}).drop_null()
 
 
-def _only_keys(name: np.ndarray, key: np.ndarray, names: Strings, keys: Strings) -> np.ndarray:
-    """For each name, the one key that it is paired with, or -1."""
-    if clash := _first_clash(name, key):
+def _check_one_key_each(pairs: _Pairs, names: Strings, keys: Strings) -> None:
+    if clash := _first_clash(pairs.name, pairs.key):
         raise UniterError(
-            f"The image name {names[name[clash[0]]].as_py()!r} fits both "
-            f"{_both(keys.take(key[clash]))}. Write it with its folder and extension."
+            f"The image name {names[pairs.name[clash[0]]].as_py()!r} fits both "
+            f"{_both(keys.take(pairs.key[clash]))}. Write it with its folder and extension."
         )
-    found = np.full(len(names), -1)
-    found[name] = key
-    return found
 
 
-def _check_one_image_each(names: Strings, rows: np.ndarray, keys: Strings) -> None:
+def _check_one_folder_each(pairs: _Pairs, names: Strings, keys: Strings) -> None:
+    """Refuse names that place one key in different folders.
+
+    A name longer than its key says which folder the image is in. So does a name that equals its
+    key, unless the other name is absolute.
+    """
+    name, key, _ = pairs.where(pairs.how == _PATH)
+    stems, key_stems = (
+        _parse(paths, "row")["stem"] for paths in (names.take(name), keys.take(key))
+    )
+    longer = np.asarray(pc.greater(pc.binary_length(stems), pc.binary_length(key_stems)))
+    relative = ~np.asarray(pc.match_substring_regex(names, _ABSOLUTE))[name]
+    is_taken = np.isin(key, pairs.key[pairs.how == _EQUAL], kind="table")
+    for pair in np.flatnonzero(longer & relative & is_taken)[:1]:
+        raise _different_folders([keys[key[pair]], names[name[pair]]], keys[key[pair]])
+    if clash := _first_clash(key[longer], _index_in(stems, stems)[longer]):
+        raise _different_folders(names.take(name[longer][clash]), keys[key[longer][clash[0]]])
+
+
+def _check_one_spelling_each(pairs: _Pairs, names: Strings, keys: Strings) -> None:
+    name, key, _ = pairs.where(np.isin(pairs.key, pairs.key[pairs.how == _SPELLED], kind="table"))
     # The original's VCR examples name their image twice, once for each store.
-    images = pc.replace_substring_regex(names, "^vcr_gt_", "vcr_")
-    if clash := _first_clash(rows, _index_in(images, images)):
+    images = pc.replace_substring_regex(names.take(name), "^vcr_gt_", "vcr_")
+    if clash := _first_clash(key, _index_in(images, images)):
         raise UniterError(
-            f"The image names {_both(names.take(clash))} both fit "
-            f"{keys[rows[clash[0]]].as_py()!r}. If they are one image, write them alike. "
+            f"The image names {_both(names.take(name[clash]))} both fit "
+            f"{keys[key[clash[0]]].as_py()!r}. If they are one image, write them alike. "
             "If not, give each data set its own table and features."
         )
 
 
-def _parse(paths: Strings, side: str) -> pa.Table:
+def _with_slashes(paths: Strings) -> Strings:
+    """Write paths in one way: with single forward slashes, and no dots that stand for folders."""
     # macOS stores the accents of file names as separate characters.
-    whole = pc.replace_substring(pc.utf8_normalize(paths.cast(pa.string()), "NFD"), "\\", "/")
-    whole = pc.replace_substring_regex(whole, r"^(\.\.?/)+", "")
+    paths = pc.replace_substring(pc.utf8_normalize(paths.cast(pa.string()), "NFD"), "\\", "/")
+    return pc.replace_substring_regex(paths, r"^(?:\.\.?/+)+|(/)(?:\.?/)+", r"\1")
+
+
+def _parse(paths: Strings, side: str) -> pa.Table:
+    whole = _with_slashes(paths)
     stem = pc.replace_substring_regex(whole, _EXTENSION, "")
     ending = pc.if_else(pc.equal(whole, stem), None, pc.utf8_slice_codeunits(whole, -4))
     return pa.table({"stem": stem, side: np.arange(len(paths)), f"{side}_ending": ending})
-
-
-def _fitting_pairs(names: pa.Table, keys: pa.Table) -> np.ndarray:
-    """[2, pairs]: the rows of each name and key of which one ends with the other."""
-    joins = [(names, keys)]
-    joins += [(tail, keys) for tail in _tails(names)] + [(names, tail) for tail in _tails(keys)]
-    pairs = pa.concat_tables(left.join(right, "stem", join_type="inner") for left, right in joins)
-    return _rows(pairs.filter(pc.equal(pairs["name_ending"], pairs["key_ending"]).fill_null(True)))
 
 
 def _rows(pairs: pa.Table) -> np.ndarray:

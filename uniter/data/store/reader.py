@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from uniter.data.cache import entry_name
+from uniter.data.image_keys import MATCHING_VERSION
 from uniter.data.store.format import DTYPES, Manifest, Regions, checksum
 from uniter.data.store.remote_shards import RemoteShards
 from uniter.data.store.shards import DamagedShards, LocalShards
@@ -21,7 +22,7 @@ class FeatureStore:
     or in a store that is given by URL, every time.
 
     Attributes:
-        version: changes whenever one of the store's files does.
+        version: changes whenever one of the store's files does, or the way that names find keys.
     """
 
     def __init__(self, folder: Path | Url | str) -> None:
@@ -32,7 +33,8 @@ class FeatureStore:
             if isinstance(self.folder, Url)
             else LocalShards(self.folder)
         )
-        self.version, self._index = entry_name(self._shards.version), self._shards.index
+        self.version = entry_name(self._shards.version, MATCHING_VERSION)
+        self._index = self._shards.index
         self.keys: pa.ChunkedArray = self._index["key"]
         self.counts: np.ndarray = self._index["count"].to_numpy()
         self._verified = {name: np.zeros(len(self), bool) for name in DTYPES}
