@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 
 from uniter.data.examples import canonical_split
 from uniter.data.image_keys import match_keys
@@ -30,8 +29,7 @@ class Selection:
         split_files: pairs of a split and a file that lists its images, one name on each line.
             Examples with no image in any of the files get the split "unlisted".
         renamed_splits: new names for the source's splits, such as {"dev": "train"}.
-        holdout: the fraction of the training images to move to "val", by a hash of their names.
-            An example with several images follows its first.
+        holdout: the fraction of the training images to move to "val". No photo is then in both.
         exclude: files that list images to leave out.
         only_in: a feature store. Images that it lacks are left out.
     """
@@ -71,13 +69,10 @@ class Selector:
         if self._renamed:
             splits = self._renamed_splits(splits)
         if self._holdout:
-            images, image_of = _distinct(pc.list_element(examples["images"], 0))
-            hashes = (xxhash.xxh3_64_intdigest(image.as_py().encode()) for image in images)
-            held = np.fromiter(hashes, np.uint64) < self._holdout * 2**64
-            moved = pc.and_(pc.equal(splits, "train"), held[image_of])
-            if not pc.any(moved).as_py():
-                logger.warning("--holdout %s moves no training image to val.", self._holdout)
-            splits = pc.if_else(moved, "val", splits)
+            # Imported here, because scipy's graphs would slow down the start of every import.
+            from uniter.importers.holdout import hold_out
+
+            splits = hold_out(examples["images"], splits, self._holdout, self._store)
         return splits
 
     def left_out(self, examples: pa.Table) -> tuple[np.ndarray, np.ndarray]:
@@ -156,4 +151,4 @@ class _ImageList:
 def _distinct(names: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
     """The distinct names, and each name's place among them."""
     distinct = pc.unique(names)
-    return distinct, match_keys(names, distinct)
+    return distinct, np.asarray(pc.index_in(names, distinct))
