@@ -6,7 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from uniter.data.tables import Column, read_table
+from uniter.data.tables import Column, open_table
+from uniter.data.tables.row import as_text
 from uniter.data.text_files import MAX_LINE_LENGTH
 from uniter.errors import UniterError
 
@@ -25,7 +26,8 @@ def read(tmp_path_factory):
 
     def read(content, name="table.csv", **mapping):
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return dict(read_table(folder / name, COLUMNS, mapping))
+        rows = open_table(folder / name).rows(COLUMNS, mapping)
+        return {row.line: {name: as_text(row[name]) for name in row.values} for row in rows}
 
     return read
 
@@ -35,6 +37,8 @@ def read(tmp_path_factory):
     [
         CLEAN,
         CLEAN.rstrip(),
+        CLEAN.encode("utf-16"),
+        ("\ufeff" + CLEAN).encode("utf-16-be"),
         "\ufeff" + CLEAN,
         "sep=;\n" + CLEAN.replace(",", ";"),
         "My photos, 2024\nimage\n\n" + CLEAN,
@@ -116,7 +120,6 @@ def test_mapping(read):
         (CLEAN + '3.jpg,"a dog\n4.jpg,"a cat"\n', "line 4: a quote is not closed"),
         ('image\tcaption\n1\t"a dog\nand\n2\tb\n', "line 2: a quote is not closed"),
         (CLEAN.encode() * 1000 + CLEAN.encode("cp1252"), "line 3002: this is not UTF-8"),
-        (CLEAN.encode("utf-16"), "line 1: this is not UTF-8"),
         (CLEAN + "a" * (MAX_LINE_LENGTH + 1), "line 4: it has over 1,048,576 characters"),
         ('{"image": "1", "caption": "a"}\n{"image": "2", "cap', "line 2: this is not JSON"),
         ('{"image": "1", "caption": "a"}\n[1]', "line 2: this is not a JSON object"),

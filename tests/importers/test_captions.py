@@ -34,7 +34,7 @@ def test_repeated_ids_and_their_remedy(write, imported, refused):
         ("image,caption\n,a\n", "line 2: the image is empty"),
         ("image,caption,split\n1,a,\n", "line 2: the split is empty"),
         ("image,caption\n", "holds no examples"),
-        ('{"image": 1, "caption": ["a"]}', "line 1: the caption is not a single text"),
+        ('{"image": 1, "caption": {"a": 1}}', "line 1: the caption is not a single text"),
         ('{"image": 1, "caption": "\\ud83d"}', "line 1: the caption has half a character"),
         (
             '{"image": 1, "caption": "a", "split": "test"}\n{"image": 2, "caption": "b"}',

@@ -8,15 +8,6 @@ def test_labels_stay_text(write, imported):
     assert imported("classification", "a.csv")["label"] == ["007", "NA", None]
 
 
-@pytest.mark.parametrize("format", ["classification", "multilabel"])
-def test_labels_that_look_alike_are_reported(write, imported, capsys, format):
-    write("a.csv", "image,text,label\n1,a,good\n2,b,Good\n3,c,1\n4,d,1.0\n5,e,10\n")
-    imported(format, "a.csv")
-    first, second, _next_step = capsys.readouterr().err.splitlines()
-    assert first.startswith("'good' and 'Good' are two labels")
-    assert second.startswith("'1' and '1.0' are two labels")
-
-
 def test_no_labels_differs_from_unlabelled(write, write_json, imported):
     write("a.csv", 'image,text,tags\n1,a,x | y|x\n2,b,\n3,c,"[""x, y""]"\n')
     row = {"image": 4, "text": "d"}
@@ -25,17 +16,12 @@ def test_no_labels_differs_from_unlabelled(write, write_json, imported):
     assert labels == [["x", "y"], [], ["x, y"], [], None, None]
 
 
-def test_commas_between_labels_are_ambiguous(write, refused):
-    write("a.csv", 'image,text,labels\n1,a,"x, y"\n')
-    assert "line 2: 'x, y' could be one label or several" in refused("multilabel", "a.csv")
-
-
 def test_values(write, imported):
     write("a.csv", "image,text,score\n1,a,\N{MINUS SIGN}1.5\n2,b,2E+3\n3,c,0\n4,d,\n")
     assert imported("regression", "a.csv")["value"] == [-1.5, 2000, 0, None]
 
 
-@pytest.mark.parametrize("value", ["1,5", "1,234.5", "nan", "1e999", "12%"])
+@pytest.mark.parametrize("value", ["1,2,3", "nan", "1e999", "12%"])
 def test_doubtful_values(write, refused, value):
     write("a.csv", f"image;text;value\n1;a;{value}\n")
     assert f"line 2: the value is {value!r}. Write a finite" in refused("regression", "a.csv")

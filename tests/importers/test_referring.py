@@ -42,7 +42,7 @@ def test_ways_to_write_a_box(write, imported, headings, cells):
     ("headings", "cells", "message"),
     [
         ("box", "1|2|3", "Give 4 numbers"),
-        ("box", "1|2|3|4,5", "with a decimal point"),
+        ("box", "1|2|3|4 px", "with no unit"),
         ("box", "0.1|0.1|0.5|0.5", "not fractions"),
         ("x1;y1;x2;y2", "5;5;3;9", "a box with an area"),
         ("x;y;width", "1;2;3", "--column height=HEADING"),
@@ -80,7 +80,7 @@ def test_refcoco(instances, imported, true_boxes, capsys, python):
         (pickle.dumps(7), "not a pickled list"),
         (pickle.dumps([REFS[0] | {"ann_id": 77}]), "instances.json has no annotation 77"),
         (pickle.dumps([REFS[0] | {"split": b"val"}]), "the split is not a single text"),
-        (pickle.dumps([REFS[0] | {"sentences": {1}}]), "the sentences {1} is not a JSON list"),
+        (pickle.dumps([REFS[0] | {"sentences": {1}}]), "sentences[0] is not an object"),
     ],
     ids=range(6),
 )

@@ -18,7 +18,7 @@ def test_split_files(imported, capsys):
     table = imported("captions", "a.csv", "--split-file", "dev=one", "--split-file", "test=two")
     assert table["split"] == ["val", "test", "unlisted", "val"]
     out, err = capsys.readouterr()
-    assert out.split("\n", 1)[1].split() == ["val", "2", "test", "1", "unlisted", "1"]
+    assert " ".join(out.splitlines()[1:4]).split() == ["val", "2", "test", "1", "unlisted", "1"]
     assert "'unlisted': 1 of them, such as x/3.jpg" in err
     assert "1 of the 2 names in two fit no image, such as '9.jpg'" in err
 

@@ -35,9 +35,11 @@ def test_a_misnamed_answer_column_is_reported(write, imported, capsys):
     assert imported("vqa", "a.csv", "--column", "answers=reply")["answers"] == [["me"]]
 
 
-def test_a_python_list_is_not_taken_for_one_answer(write, refused):
-    write("a.tsv", "image\tquestion\tanswers\n1\tWho?\t['a', 'b']\n")
-    assert "line 2: the answers ['a', 'b'] is not a JSON list" in refused("vqa", "a.tsv")
+def test_a_python_list_is_not_taken_for_one_answer(write, imported, refused):
+    write("a.tsv", "image\tquestion\tanswers\n1\tWho?\t['a', \"b's\"]\n")
+    assert imported("vqa", "a.tsv")["answers"] == [["a", "b's"]]
+    write("a.tsv", "image\tquestion\tanswers\n1\tWho?\t['a' 'b']\n")
+    assert "line 2: the answers ['a' 'b'] is not a JSON list" in refused("vqa", "a.tsv")
 
 
 @pytest.mark.parametrize("given", [[], [ANNOTATIONS]])

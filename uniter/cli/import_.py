@@ -5,13 +5,14 @@ import logging
 from functools import partial
 from pathlib import Path
 
+from uniter.cli.tables import add_encoding_argument
 from uniter.errors import UniterError
 
 logger = logging.getLogger(__name__)
 
 # Written out, because importing the formats would slow down every command's --help.
 FORMATS_HELP = """\
-tables (CSV, TSV, JSON Lines or .npz), and their columns:
+tables (CSV, TSV, Excel, Parquet, JSON, JSON Lines or .npz), and their columns:
   captions              image, caption
   vqa                   image, question, answers
   nlvr2, pairs          left, right, sentence, label; or the official files
@@ -65,6 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="a further input for fusions, from a table's columns, such as audio=mfcc_*",
     )
+    add_encoding_argument(parser)
     add("--split", metavar="NAME", help="the split of every row (default: the source's, or train)")
     add_pairs(
         "--split-file",
@@ -113,7 +115,14 @@ def run(arguments: argparse.Namespace) -> None:
     vectors = {name: (headings or name).split(",") for name, _, headings in pairs}
     if format in FORMATS:
         summary = import_examples(
-            format, sources, out, selection, columns=columns, vectors=vectors, overwrite=overwrite
+            format,
+            sources,
+            out,
+            selection,
+            columns=columns,
+            vectors=vectors,
+            overwrite=overwrite,
+            encoding=arguments.encoding,
         )
         print(f"Wrote {sum(summary.splits.values()):,} examples to {out}\n{summary}")
         if list(summary.splits) == ["train"] and selection == Selection():

@@ -12,7 +12,7 @@ from uniter.cli.one_input import (
     open_predictor,
     read_example,
 )
-from uniter.cli.tables import printable
+from uniter.cli.tables import add_encoding_argument, printable
 from uniter.errors import UniterError
 
 ONE_INPUT = ("image", "text", "box", "choice", "rationale")
@@ -26,11 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--top", type=int, metavar="N", help="answers for each input (default: 5, and 1 in CSV)")
     add("--json", action="store_true", help="print JSON")
 
-    add = parser.add_argument_group("a table", TABLE_HELP).add_argument
-    add("--table", metavar="FILE", type=Path, help="CSV, TSV or JSONL, with image and text columns")
+    group = parser.add_argument_group("a table", TABLE_HELP)
+    add = group.add_argument
+    add("--table", metavar="FILE", type=Path, help="any table with image and text columns")
     add("--images", metavar="DIR", nargs="+", help="folders, zips or tar shards of its photos")
     add("--boxes", metavar="FILE", help="their regions, as for `uniter extract`")
     add("--column", metavar="NAME=HEADING", action="append", help="the table's heading for NAME")
+    add_encoding_argument(group)
     add("--out", metavar="FILE", help=".jsonl, or .csv for people (default: print JSON Lines)")
     add_model_arguments(parser)
 
@@ -54,6 +56,10 @@ def _check(arguments: argparse.Namespace) -> None:
     for path in [arguments.table] if arguments.table else map(Path, photos):
         if not path.exists():
             raise UniterError(f"{path} does not exist. Check the path.")
+    if arguments.table:
+        from uniter.data.tables import open_table
+
+        open_table(arguments.table, arguments.encoding).check_size()
 
 
 def _table(predictor: Any, arguments: argparse.Namespace) -> None:
@@ -70,9 +76,12 @@ def _table(predictor: Any, arguments: argparse.Namespace) -> None:
         columns=_pairs(arguments.column),
         vectors={name: each.split(",") for name, each in _pairs(arguments.vector).items()},
         top=arguments.top,
+        encoding=arguments.encoding,
     )
     if arguments.out:
         print(f"Wrote the predictions for {count:,} rows to {arguments.out}", file=sys.stderr)
+    # A row that cannot be predicted stops the command before it writes any.
+    print(f"Read {count:,} rows: {count:,} predicted, 0 left out", file=sys.stderr)
 
 
 def _one_input(predictor: Any, arguments: argparse.Namespace) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from uniter.cli.one_input import add_model_arguments, open_predictor
-from uniter.cli.tables import printable
+from uniter.cli.tables import add_encoding_argument, printable
 from uniter.errors import UniterError
 
 
@@ -23,10 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--images", type=Path, metavar="DIR", help="a folder of photos, or a feature store")
     add("--text", action="append", help="what to look for; repeat it for several")
 
-    add = parser.add_argument_group("captions for a photo").add_argument
-    add("--captions", type=Path, metavar="FILE", help="one on each line, or CSV, TSV or JSONL")
+    group = parser.add_argument_group("captions for a photo")
+    add = group.add_argument
+    add("--captions", type=Path, metavar="FILE", help="one on each line, or a table")
     add("--image", action="append", metavar="FILE", help="the photo; repeat it for several")
     add("--column", metavar="caption=HEADING", help="the table's heading for its captions")
+    add_encoding_argument(group)
     add("--features", type=Path, metavar="DIR", help="a store, of which --image is a key")
     add_model_arguments(parser)
 
@@ -43,7 +45,13 @@ def run(arguments: argparse.Namespace) -> None:
     search = (
         PhotoSearch(predictor, arguments.images, arguments.index)
         if arguments.images
-        else CaptionSearch(predictor, arguments.captions, arguments.index, columns=columns)
+        else CaptionSearch(
+            predictor,
+            arguments.captions,
+            arguments.index,
+            columns=columns,
+            encoding=arguments.encoding,
+        )
     )
     names = queries = arguments.text or arguments.image
     if arguments.features:

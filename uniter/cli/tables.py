@@ -1,7 +1,17 @@
-"""Text for the terminal: tables that paste into Markdown, and lines that are safe to print."""
+"""Tables on the command line: the option for reading them, and text that is safe to print."""
 
+import argparse
 from collections.abc import Callable, Mapping
 from typing import Any
+
+
+def add_encoding_argument(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument(
+        "--encoding",
+        metavar="NAME",
+        default="utf-8",
+        help="a text table's code page, such as cp1252 (default: by its byte order mark, or UTF-8)",
+    )
 
 
 def markdown_table(

@@ -1,19 +1,47 @@
-"""Any table with an image and a caption in each row."""
+"""Any table with an image and a caption, a list of captions or a conversation in each row."""
 
-from uniter.data.tables import Column
-from uniter.importers.format import Example
-from uniter.importers.plain_tables import IMAGE, optional, table_format
-from uniter.importers.record import Record
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-COLUMNS = [
-    IMAGE,
-    Column("caption", ("text", "sentence", "comment", "description", "title")),
-    optional("id", "caption_id"),
-]
+from uniter.data.tables import Column, Row, Table, open_table
+from uniter.importers.format import Example, Format, LeftOut
+from uniter.importers.plain_tables import IMAGE, optional, read_rows
 
-
-def example(row: Record) -> Example:
-    return {"images": [row.text("image")], "text": row.text("caption")}
+CAPTION = Column("caption", ("captions", "text", "sentence", "comment", "description", "title"))
+COLUMNS = [IMAGE, CAPTION, optional("id", "caption_id")]
+ASKERS = ("human", "user", "system")
 
 
-FORMAT = table_format(COLUMNS, example)
+def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | LeftOut]:
+    for row, names in read_rows(table, COLUMNS, mapping):
+        image, texts = row.single("image"), captions_in(row)
+        if not texts:
+            yield LeftOut("their list holds no caption")
+        for number, text in enumerate(texts):
+            example = {"images": [image], "text": text, **names}
+            if "id" in names and len(texts) > 1:
+                example["id"] = f"{names['id']}#{number}"
+            yield example
+
+
+def captions_in(row: Row) -> list[str]:
+    """The row's caption, or those in its list. Of a conversation, they are the model's turns."""
+    if not row.is_nested("caption"):
+        return [row.text("caption")]
+    return row.checked_texts(
+        "caption", [said for item in row.items("caption") for said in _said(item)]
+    )
+
+
+def _said(item: Any) -> list[Any]:
+    """LLaVA's turns have `from` and `value`; chat messages have `role` and `content`."""
+    speaker = item.get("from", item.get("role")) if isinstance(item, dict) else None
+    if speaker is None:
+        return [item]
+    if str(speaker).lower() in ASKERS:
+        return []
+    content = item.get("value", item.get("content"))
+    return content if isinstance(content, list) else [content]
+
+
+FORMAT = Format(read, has_columns=True, open=open_table)

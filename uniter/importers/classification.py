@@ -7,10 +7,9 @@ from dataclasses import replace
 
 import pyarrow as pa
 
-from uniter.data.tables import Column
+from uniter.data.tables import Column, Row
 from uniter.importers.format import Example
 from uniter.importers.plain_tables import IMAGE, optional, table_format
-from uniter.importers.record import Record
 
 COLUMNS = [
     IMAGE,
@@ -18,25 +17,20 @@ COLUMNS = [
     optional("id"),
 ]
 WITHOUT_INPUTS = [optional("id"), optional("group")]
-LABEL = optional("label", "class", "category", "target")
-LABELS = optional("labels", "label", "classes", "categories", "tags", "genres")
+LABEL = optional("label", "class", "category", "target", "choice")
+LABELS = optional("labels", "label", "classes", "categories", "tags", "genres", "choice")
 VALUE = optional("value", "score", "rating", "target", "label")
 
 
-def with_label(row: Record) -> Example:
-    return _inputs(row) | {"label": row.text("label") if row.has("label") else None}
+def with_label(row: Row) -> Example:
+    return _inputs(row) | {"label": row.single("label") if row.has("label") else None}
 
 
-def with_labels(row: Record) -> Example:
+def with_labels(row: Row) -> Example:
     """An empty cell means that no label applies. Only a missing one leaves the row unlabelled."""
     if "labels" not in row.values:
         return _inputs(row)
-    labels = row.texts("labels")
-    if labels == [row["labels"]] and {",", ";"} & set(labels[0]):
-        raise row.error(
-            f"{labels[0]!r} could be one label or several. Put | between labels, or write a "
-            "JSON list."
-        )
+    labels = row.tags("labels")
     if len(set(labels)) < len(labels) and set(labels) <= {"0", "1"}:
         raise row.error(
             "the labels are a row of zeros and ones. List the names of those that apply."
@@ -44,16 +38,16 @@ def with_labels(row: Record) -> Example:
     return _inputs(row) | {"labels": list(dict.fromkeys(labels))}
 
 
-def with_value(row: Record) -> Example:
+def with_value(row: Row) -> Example:
     return _inputs(row) | {"value": row.number("value") if row.has("value") else None}
 
 
-def _inputs(row: Record) -> Example:
+def _inputs(row: Row) -> Example:
     if "image" in row.values or "text" in row.values:
-        return {"images": [row.text("image")], "text": row.text("text")}
+        return {"images": [row.single("image")], "text": row.text("text")}
     # What --holdout, --exclude and split files would take for the image's name.
     names = [row.text(name) for name in ("group", "id") if name in row.values]
-    return {"images": names[:1] or [row.place.rpartition(" ")[2]], "text": ""}
+    return {"images": names[:1] or [str(row.line)], "text": ""}
 
 
 SINGLE_LABEL = table_format([*COLUMNS, LABEL], with_label, label=pa.string())

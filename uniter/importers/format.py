@@ -1,5 +1,6 @@
 """What an importer provides."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,10 +12,18 @@ import pyarrow as pa
 from uniter.data.examples import canonical_split
 
 Example = dict[str, Any]
-# Something that was left out or changed. The summary counts the times that each is yielded.
+# What was changed in an example, or what it lacks. The summary counts how often each is yielded.
 Note = str
 
-_SPLIT_WORD = re.compile(r"(?<![a-z])(train|validation|valid|val|dev|test)(?![a-z])")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SPLITS = {"train", "val", "test"}
+
+
+@dataclass(frozen=True)
+class LeftOut:
+    """Stands for a record that gives no example. `reason` completes "left out because"."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -22,25 +31,55 @@ class Format:
     """An outside format.
 
     Attributes:
-        read: given a source and the user's column mapping, yields examples and notes. An example
-            has `text`, `images` and its targets. If the source gives them, it has `id`, `split`
-            and `true_boxes`: x1, y1, x2, y2 in pixels of each object in its first image.
+        read: given a source and the user's column mapping, yields an example or a `LeftOut` for
+            each record, and any notes. An example has `text`, `images` and its targets. If the
+            source gives them, it has `id`, `split` and `true_boxes`: x1, y1, x2, y2 in pixels of
+            each object in its first image.
         targets: the type of each target column.
         split_files: given a source, the official lists of images found beside it, by split.
         has_columns: whether a column mapping means anything to `read`.
         joins_sources: whether `read` is called once, with the other sources as further arguments.
         needs_vectors: whether its examples have no other input.
+        open: given a path and the user's encoding, the source that `read` takes.
     """
 
-    read: Callable[..., Iterable[Example | Note]]
+    read: Callable[..., Iterable[Example | LeftOut | Note]]
     targets: Mapping[str, pa.DataType] = field(default_factory=dict)
     split_files: Callable[[Path], dict[str, Path]] = lambda _: {}
     has_columns: bool = False
     joins_sources: bool = False
     needs_vectors: bool = False
+    open: Callable[[Path, str], Any] = lambda path, _: path
 
 
 def split_in(name: str) -> str | None:
     """The split that a name such as captions_val2017.json speaks of, if it is just one."""
-    splits = set(map(canonical_split, _SPLIT_WORD.findall(name.lower())))
+    splits = _SPLITS.intersection(map(canonical_split, _WORD.findall(name)))
     return splits.pop() if len(splits) == 1 else None
+
+
+def split_folder(path: Path) -> Path | None:
+    """The folder, such as test/ in test/metadata.jsonl, that names the split of a file in it.
+
+    A name alone does not do, as people keep their projects in ~/dev. The file must be a Hugging
+    Face `metadata` file, or the folder of another split must be beside this one.
+    """
+    path = Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links)
+    for folder in path.parents:
+        if (split := _folder_split(folder)) is None:
+            continue
+        inner = path.relative_to(folder)
+        is_child = len(inner.parts) == 1
+        if is_child and inner.name.lower().startswith("metadata."):
+            return folder
+        for other in folder.parent.glob("*/"):
+            if (kind := _folder_split(other)) not in (None, split) and (
+                (other / inner).exists() or (is_child and kind == "train")
+            ):
+                return folder
+    return None
+
+
+def _folder_split(folder: Path) -> str | None:
+    split = canonical_split(folder.name.rstrip("0123456789_-"))
+    return split if split in _SPLITS else None

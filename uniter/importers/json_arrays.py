@@ -1,14 +1,12 @@
 """Streaming the records of JSON files that are too big to load."""
 
-import codecs
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import ijson
 
-from uniter.data.text_files import open_source
+from uniter.data.text_files import open_json
 from uniter.errors import UniterError
 from uniter.importers.record import Record
 
@@ -16,7 +14,7 @@ from uniter.importers.record import Record
 def read_array(path: Path, array: str = "") -> Iterator[Record]:
     """The objects in the array under a top-level key, or in the array that is the whole file."""
     count = 0
-    with _open_json(path) as file:
+    with open_json(path) as file:
         for item in ijson.items(file, f"{array}.item".lstrip("."), use_float=True):
             yield Record(f"{path}, {array}[{count}]", item)
             count += 1
@@ -27,35 +25,21 @@ def read_array(path: Path, array: str = "") -> Iterator[Record]:
 
 def read_object(path: Path) -> Record:
     """A small file, whole."""
-    with _open_json(path) as file:
+    with open_json(path) as file:
         [values] = ijson.items(file, "", use_float=True)
     return Record(str(path), values)
 
 
 def read_value(path: Path, key: str) -> Any:
     """The value of a top-level key, or None."""
-    with _open_json(path) as file:
+    with open_json(path) as file:
         return next(ijson.items(file, key), None)
 
 
 def first_key(path: Path, keys: Collection[str]) -> str:
     """Which of these top-level keys comes first."""
-    with _open_json(path) as file:
+    with open_json(path) as file:
         for prefix, _, _ in ijson.parse(file):
             if prefix in keys:
                 return prefix
     raise UniterError(f"{path} lists no {' or '.join(keys)}. Is this the right file and format?")
-
-
-@contextmanager
-def _open_json(path: Path) -> Iterator[IO[bytes]]:
-    with open_source(path, "rb") as file:
-        if file.read(len(codecs.BOM_UTF8)) != codecs.BOM_UTF8:
-            file.seek(0)
-        try:
-            yield file
-        except (ijson.JSONError, UnicodeDecodeError) as error:
-            problem = " ".join(str(error).split())
-            raise UniterError(
-                f"{path} is not whole, valid JSON in UTF-8 ({problem}). Download it again."
-            ) from error

@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from uniter.data.examples import examples_schema, to_batches, write_batches
+from uniter.data.tables import open_table
 from uniter.errors import UniterError
 from uniter.importers.format import Format
 from uniter.importers.labels import review_labels
@@ -28,12 +29,14 @@ def import_examples(
     columns: Mapping[str, str] | None = None,
     vectors: Headings | None = None,
     overwrite: bool = False,
+    encoding: str = "utf-8",
 ) -> Summary:
     """Write the example table in `out`.
 
     Args:
         columns: maps our column names to a table's headings.
         vectors: for each ready vector's name, the headings of its columns.
+        encoding: of tables and lists that have no byte order mark.
     """
     paths = [Path(sources)] if isinstance(sources, Path | str) else list(map(Path, sources))
     out, selection = Path(out), selection or Selection()
@@ -41,11 +44,14 @@ def import_examples(
         if format not in FORMATS:
             raise UniterError(f"There is no format {format!r}. Choose from {', '.join(FORMATS)}.")
         format = FORMATS[format]
+    if vectors and not format.has_columns:
+        raise UniterError("--vector needs one of the table formats.")
     if vectors and paths:
-        format = with_vectors(format, vectors, paths[0])
+        format = with_vectors(format, vectors, open_table(paths[0], encoding))
+        format = replace(format, open=open_table)
     elif format.needs_vectors:
         raise UniterError("Name the columns that hold the inputs, with --vector NAME=HEADING.")
-    rows = Sources(format, paths, columns or {})
+    rows = Sources(format, paths, columns or {}, encoding)
     if selection.split is None and not selection.split_files:
         lists = dict.fromkeys(pair for path in paths for pair in format.split_files(path).items())
         selection = replace(selection, split_files=list(lists))
@@ -66,8 +72,17 @@ def import_examples(
     selected = (batch.filter(batch["kept"]).drop_columns("kept") for batch in batches)
     counts = write_batches(out, selected, schema, overwrite)
     boxes = rows.write_boxes(out / "boxes.jsonl")
-    left_out = int(excluded.sum()), int(featureless.sum())
-    return Summary(counts, *left_out, review_labels(examples, kept), dict(rows.notes), boxes)
+    return Summary(
+        counts,
+        excluded=int(excluded.sum()),
+        without_features=int(featureless.sum()),
+        unlabelled=review_labels(examples, kept),
+        notes=dict(rows.notes),
+        boxes=boxes,
+        left_out=dict(rows.left_out),
+        read=len(examples) + rows.left_out.total(),
+        rows=rows.table_rows,
+    )
 
 
 def _staged(batches: Iterable[pa.RecordBatch], schema: pa.Schema, out: Path) -> pa.Table:

@@ -1,13 +1,12 @@
-"""What the CSV, TSV and JSON Lines formats share."""
+"""What the formats that read a table share."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
-from uniter.data.tables import Column, read_table
-from uniter.importers.format import Example, Format
-from uniter.importers.record import Record
+from uniter.data.tables import Column, Row, Table, open_table
+from uniter.importers.format import Example, Format, LeftOut
 
 IMAGE_HEADINGS = (
     "image_name",
@@ -30,26 +29,27 @@ def optional(name: str, *aliases: str) -> Column:
 
 
 def read_rows(
-    path: Path, columns: Sequence[Column], mapping: Mapping[str, str]
-) -> Iterator[tuple[Record, Example]]:
-    """Each row, and the `id` and `split` of its example, if the table has them."""
+    table: Table | Path, columns: Sequence[Column], mapping: Mapping[str, str]
+) -> Iterator[tuple[Row, Example]]:
+    """Yield each row, with the `id` and `split` of its example if the table has them."""
     first = None
-    for number, cells in read_table(path, [*columns, SPLIT], mapping):
-        row = Record(f"{path}, line {number}", cells)
-        given: Example = {name: row.text(name) for name in ("id", "split") if name in cells}
-        first = given if first is None else first
+    for row in open_table(table).rows([*columns, SPLIT], mapping):
+        names = [name for name in ("id", "split") if name in row.values]
+        first = names if first is None else first
         # A JSON line that lacks its split would otherwise end up in train.
-        if uneven := given.keys() ^ first.keys():
-            raise row.error(f"only some rows have {min(uneven)!r}. Give it in all.")
-        yield row, given
+        if names != first:
+            raise row.error(f"only some rows have {min({*names} ^ {*first})!r}. Give it in all.")
+        yield row, {name: row.text(name) for name in names}
 
 
 def table_format(
-    columns: Sequence[Column], example: Callable[[Record], Example], **targets: pa.DataType
+    columns: Sequence[Column], example: Callable[[Row], Example | LeftOut], **targets: pa.DataType
 ) -> Format:
     """The format of tables in which each row is one example."""
 
-    def read(path: Path, mapping: Mapping[str, str]) -> Iterator[Example]:
-        return (example(row) | given for row, given in read_rows(path, columns, mapping))
+    def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | LeftOut]:
+        for row, names in read_rows(table, columns, mapping):
+            item = example(row)
+            yield item if isinstance(item, LeftOut) else item | names
 
-    return Format(read, targets, has_columns=True)
+    return Format(read, targets, has_columns=True, open=open_table)

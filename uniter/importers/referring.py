@@ -2,10 +2,9 @@
 
 import pyarrow as pa
 
-from uniter.data.tables import Column
+from uniter.data.tables import Column, Row
 from uniter.importers.format import Example
 from uniter.importers.plain_tables import IMAGE, optional, table_format
-from uniter.importers.record import Record
 
 COLUMNS = [
     IMAGE,
@@ -26,7 +25,7 @@ COLUMNS = [
 TARGETS = {"box": pa.list_(pa.float64()), "width": pa.int32(), "height": pa.int32()}
 
 
-def example(row: Record) -> Example:
+def example(row: Row) -> Example:
     size = {
         side: row.integer(f"image_{side}", least=1)
         for side in ("width", "height")
@@ -36,10 +35,10 @@ def example(row: Record) -> Example:
         raise row.error(
             f"x, y, width and height are {box}. Give a box with an area, in pixels, not fractions."
         )
-    return {"images": [row.text("image")], "text": row.text("text"), "box": box} | size
+    return {"images": [row.single("image")], "text": row.text("text"), "box": box} | size
 
 
-def _box(row: Record) -> list[float] | None:
+def _box(row: Row) -> list[float] | None:
     if row.has("box"):
         return row.numbers("box", 4)
     if any(map(row.has, ("x", "y"))):
@@ -50,7 +49,7 @@ def _box(row: Record) -> list[float] | None:
     return None
 
 
-def _numbers(row: Record, *names: str) -> list[float]:
+def _numbers(row: Row, *names: str) -> list[float]:
     if missing := [name for name in names if name not in row.values]:
         raise row.error(
             f"the box needs {', '.join(names)}. Add the {missing[0]}, or choose its column with "

@@ -12,8 +12,11 @@ class Summary:
         splits: written to each split.
         excluded, without_features: left out by `Selection.exclude` and `Selection.only_in`.
         unlabelled: written without a label, in each split that has any.
-        notes: what the format left out or changed, and how often.
+        notes: what the format changed, and how often.
         boxes: the file of the images' true boxes, if the format has them.
+        left_out: by the format, for each reason.
+        read: all that were written or left out.
+        rows: the rows of tables that these came from. A list of captions is one row.
     """
 
     splits: dict[str, int]
@@ -22,6 +25,9 @@ class Summary:
     unlabelled: dict[str, int] = field(default_factory=dict)
     notes: dict[str, int] = field(default_factory=dict)
     boxes: Path | None = None
+    left_out: dict[str, int] = field(default_factory=dict)
+    read: int = field(default=0, compare=False)
+    rows: int = field(default=0, compare=False)
 
     def __str__(self) -> str:
         lines = []
@@ -29,11 +35,16 @@ class Summary:
             unlabelled = self.unlabelled.get(split)
             remark = f"  ({unlabelled:,} unlabelled)" if unlabelled else ""
             lines.append(f"  {split:<10}{count:>12,}{remark}")
-        if self.excluded:
-            lines.append(f"Left out {self.excluded:,} examples whose image is excluded")
-        if self.without_features:
-            lines.append(f"Left out {self.without_features:,} examples whose image has no features")
         lines += [f"{note}: {count:,}" for note, count in self.notes.items()]
         if self.boxes:
             lines.append(f"Wrote the true boxes. Use `uniter extract IMAGES --boxes {self.boxes}`")
+        reasons = {f"because {reason}": count for reason, count in self.left_out.items()}
+        reasons["whose image is excluded"] = self.excluded
+        reasons["whose image has no features"] = self.without_features
+        lines += [f"Left out {count:,} examples {why}" for why, count in reasons.items() if count]
+        source = f" in {self.rows:,} rows" if self.rows not in (0, self.read) else ""
+        lines.append(
+            f"Read {self.read:,} examples{source}: {sum(self.splits.values()):,} written, "
+            f"{sum(reasons.values()):,} left out"
+        )
         return "\n".join(lines)

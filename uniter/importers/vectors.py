@@ -3,16 +3,15 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from uniter.data.examples import VECTOR_PREFIX
-from uniter.data.tables import Column, read_table
+from uniter.data.tables import Column, Row, Table
 from uniter.errors import UniterError
-from uniter.importers.format import Example, Format, Note
-from uniter.importers.record import Record
+from uniter.importers.format import Example, Format, LeftOut, Note
 
 # A vector's name, and the headings whose cells make it up. A heading may have `*` in it.
 Headings = Mapping[str, Sequence[str]]
@@ -20,21 +19,22 @@ Headings = Mapping[str, Sequence[str]]
 VECTOR = pa.list_(pa.float32())
 
 
-def with_vectors(format: Format, headings: Headings, first_source: Path) -> Format:
+def with_vectors(format: Format, headings: Headings, first_source: Table) -> Format:
     """The first row decides each vector's width, and whether it is a sequence."""
-    if not format.has_columns:
-        raise UniterError("--vector needs one of the table formats.")
     first = next(_vectors(first_source, headings), None)
     if first is None:
         return format
     shapes = {name: (values.ndim, values.shape[-1]) for name, values in first[1].items()}
 
-    def read(path: Path, mapping: Mapping[str, str]) -> Iterator[Example | Note]:
-        items = format.read(path, mapping)
+    def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | LeftOut | Note]:
         notes: list[Note] = []
-        for item, pair in zip_longest(_set_notes_aside(items, notes), _vectors(path, headings)):
+        items = _set_notes_aside(format.read(table, mapping), notes)
+        for item, pair in zip_longest(items, _vectors(table, headings)):
             if item is None or pair is None:
-                raise _uneven(path)
+                raise _uneven(table)
+            if isinstance(item, LeftOut):
+                yield item
+                continue
             row, vectors = pair
             for name, values in vectors.items():
                 if (values.ndim, values.shape[-1]) != shapes[name]:
@@ -53,7 +53,7 @@ def with_vectors(format: Format, headings: Headings, first_source: Path) -> Form
     return replace(format, read=read, targets={**format.targets, **types})
 
 
-def _set_notes_aside(items: Iterable[Example | Note], notes: list[Note]) -> Iterator[Example]:
+def _set_notes_aside(items: Iterable[Any], notes: list[Note]) -> Iterator[Example | LeftOut]:
     for item in items:
         if isinstance(item, Note):
             notes.append(item)
@@ -61,20 +61,19 @@ def _set_notes_aside(items: Iterable[Example | Note], notes: list[Note]) -> Iter
             yield item
 
 
-def _vectors(path: Path, headings: Headings) -> Iterator[tuple[Record, dict[str, np.ndarray]]]:
-    tables = [read_table(path, list(map(Column, own))) for own in headings.values()]
-    for rows in zip_longest(*tables):
+def _vectors(table: Table, headings: Headings) -> Iterator[tuple[Row, dict[str, np.ndarray]]]:
+    readings = [table.rows(list(map(Column, names))) for names in headings.values()]
+    for rows in zip_longest(*readings):
         if None in rows:
-            raise _uneven(path)
-        records = [Record(f"{path}, line {number}", cells) for number, cells in rows]
-        yield records[0], dict(zip(headings, map(_joined, records), strict=True))
+            raise _uneven(table)
+        yield rows[0], dict(zip(headings, map(_joined, rows), strict=True))
 
 
-def _uneven(path: Path) -> UniterError:
-    return UniterError(f"Give every array in {path} one row for each example.")
+def _uneven(table: Table) -> UniterError:
+    return UniterError(f"With --vector, give every column in {table} one row for each example.")
 
 
-def _joined(row: Record) -> np.ndarray:
+def _joined(row: Row) -> np.ndarray:
     """[width], or [steps, width] without the steps of NaN that pad a sequence in an array."""
     try:
         with np.errstate(over="ignore"):
@@ -93,7 +92,7 @@ def _joined(row: Record) -> np.ndarray:
     return values
 
 
-def _cell(row: Record, name: str) -> list:
+def _cell(row: Row, name: str) -> list:
     if row.is_list(name) or "|" in str(row[name]):
         return row.items(name)
     return [row.number(name)]

@@ -2,23 +2,22 @@
 
 import pyarrow as pa
 
-from uniter.data.tables import Column
+from uniter.data.tables import Column, Row
 from uniter.importers.format import Example
 from uniter.importers.plain_tables import IMAGE, optional, table_format
-from uniter.importers.record import Record
 
 COLUMNS = [
     IMAGE,
     Column("question", ("text",)),
-    optional("answers", "answer"),
+    optional("answers", "answer", "direct_answers"),
     optional("answer_type"),
     optional("id", "question_id", "qid"),
 ]
 
 
-def example(row: Record) -> Example:
+def example(row: Row) -> Example:
     return {
-        "images": [row.text("image")],
+        "images": [row.single("image")],
         "text": row.text("question"),
         "answers": (row.has("answers") and row.texts("answers")) or None,
         "answer_type": row.text("answer_type") if row.has("answer_type") else None,

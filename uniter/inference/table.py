@@ -9,6 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from uniter.data.tables import open_table
 from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes
 from uniter.importers.vectors import Headings
@@ -32,6 +33,7 @@ def predict_table(
     columns: Mapping[str, str] | None = None,
     vectors: Headings | None = None,
     top: int | None = None,
+    encoding: str = "utf-8",
 ) -> int:
     """Every row and photo is checked before the first is predicted. Returns the number of rows.
 
@@ -42,6 +44,7 @@ def predict_table(
         features: stores, instead of photos.
         columns, vectors: the table's headings, as for `import_examples`.
         top: by default, 5 answers for each row in JSON Lines, and 1 in CSV.
+        encoding: of a text table that has no byte order mark.
     """
     table, path = Path(table), Path(out) if out else None
     is_csv = _check_output(path, [table, *([boxes.path] if boxes else [])]) == ".csv"
@@ -51,7 +54,9 @@ def predict_table(
     if features and (images or boxes):
         raise UniterError("A store has its images and boxes. Give --features alone.")
     config, processor = predictor.model.config, predictor.processor
-    data = read_given(table, config, processor.encoder, columns or {}, vectors or {})
+    source = open_table(table, encoding)
+    source.check_size()
+    data = read_given(source, config, processor.encoder, columns or {}, vectors or {})
     if not data.needs.images and (images or features or boxes):
         raise UniterError("This model reads ready vectors alone. Give it no images or features.")
 
@@ -68,8 +73,8 @@ def predict_table(
         found = predictor.predictions(open_task(config, data), top)
         shown = tqdm(found, "Predicting", len(data.all_rows), unit=" rows", delay=1)
         rows = (
-            _as_shown(row) | {"predictions": own}
-            for row, own in zip(data.records(SHOWN), shown, strict=True)
+            _as_shown(row) | {"predictions": answers}
+            for row, answers in zip(data.records(SHOWN), shown, strict=True)
         )
         if path is None:
             sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)

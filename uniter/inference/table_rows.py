@@ -2,25 +2,21 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import chain, islice
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 from uniter.data.example_data import Needs
 from uniter.data.examples import ROWS_PER_BATCH
-from uniter.data.tables import Column
+from uniter.data.tables import Column, Row, Table
 from uniter.errors import UniterError
 from uniter.importers import nlvr2
 from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, table_format
-from uniter.importers.record import Record
 from uniter.importers.vectors import Headings, with_vectors
 from uniter.inference.examples import needs_of, task_class
 from uniter.inference.given import GivenData, listed
 from uniter.inference.text import TextEncoder
 from uniter.model.config import UniterConfig
-
-MAX_ROWS = 10_000_000
 
 TEXT_HEADINGS = (
     *("question", "caption", "sentence", "sentence2", "hypothesis", "statement", "expression"),
@@ -36,7 +32,7 @@ STRINGS = pa.list_(pa.string())
 
 
 def read_given(
-    path: Path,
+    source: Table,
     config: UniterConfig,
     encoder: TextEncoder | None,
     columns: Mapping[str, str],
@@ -51,18 +47,16 @@ def read_given(
         raise UniterError(f"This model has no vector {unknown[0]!r}: only {config.vector_names}.")
     if config.vector_names:
         headings = {name: vectors.get(name, [name]) for name in config.vector_names}
-        format = with_vectors(format, headings, path)
+        format = with_vectors(format, headings, source)
 
-    rows: Iterator[Any] = iter(format.read(path, {**columns, "split": ""}))
+    rows: Iterator[Any] = iter(format.read(source, {**columns, "split": ""}))
     if (first := next(rows, None)) is None:
-        raise UniterError(f"{path} has no rows below its header. Add some.")
+        raise UniterError(f"{source} has no rows below its header. Add some.")
     types = {**reader.types, **format.targets}
     schema = pa.schema({name: types[name] for name in types if name in first})
     rows, batches = chain([first], rows), []
     while chunk := list(islice(rows, ROWS_PER_BATCH)):
         batches.append(pa.RecordBatch.from_pylist(chunk, schema))
-        if sum(map(len, batches)) > MAX_ROWS:
-            raise UniterError(f"{path} has over {MAX_ROWS:,} rows. Split it.")
     if reader.problems:
         raise UniterError(f"Some rows cannot be read.\n{listed(reader.problems)}")
 
@@ -71,7 +65,7 @@ def read_given(
 
     def place(row: int) -> str:
         images = f" ({', '.join(given['images'][row].as_py())})" if "images" in given else ""
-        return f"{path}, line {given['line'][row]}{images}"
+        return f"{source}, {source.unit} {given['line'][row]}{images}"
 
     return GivenData(given, config, needs_of(config, set(given)), encoder, place, kind.keeps_masks)
 
@@ -95,20 +89,20 @@ class _RowReader:
         }
         self.types |= dict.fromkeys(SIDES, pa.int64())
 
-    def read(self, row: Record) -> dict[str, Any]:
+    def read(self, row: Row) -> dict[str, Any]:
         try:
-            return {"line": int(row.place.rpartition(" ")[2])} | self._cells(row)
+            return {"line": row.line} | self._cells(row)
         except UniterError as error:
             self.problems.append(str(error))
             return {}
 
-    def _cells(self, row: Record) -> dict[str, Any]:
+    def _cells(self, row: Row) -> dict[str, Any]:
         present = [name for name in self._texts if name not in self._optional or row.has(name)]
         self._present = self._present or present
         if uneven := set(present) ^ set(self._present):
             raise row.error(f"only some rows have {min(uneven)}. Give it in all, or in none.")
         cells: dict[str, Any] = (
-            {"images": list(map(row.text, self._images))} if self._images else {}
+            {"images": list(map(row.single, self._images))} if self._images else {}
         )
         for name in present:
             count = self._texts[name]

@@ -107,7 +107,13 @@ def test_bad_captions_are_named(predictor, photos, tmp_path):
     search = CaptionSearch(predictor, path, columns={"caption": "said"})
     assert search(photo).left_out == [f"{path}, line 2: the caption is empty."]
     path.write_text('{"said": "red"}\n{"said": ["a", "b"]}\n')
-    with pytest.raises(UniterError, match="line 2: the caption is not one text"):
+    assert {(hit["caption"], hit["line"]) for hit in search(photo).hits} == {
+        ("red", 1),
+        ("a", 2),
+        ("b", 2),
+    }
+    path.write_text('{"said": "red"}\n{"said": {"a": "b"}}\n')
+    with pytest.raises(UniterError, match="line 2: the caption is not a single text"):
         search(photo)
 
 

@@ -1,0 +1,201 @@
+"""A table's row, whose values are checked as they are read."""
+
+import ast
+import json
+import math
+import re
+import warnings
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+from uniter.data.tables.notation import Notation, separator_in
+from uniter.errors import UniterError
+
+# A text may start with a bracket too, as "[person_0] waves" does.
+_STARTS_A_LIST = re.compile(r"""\[\s*[]["'{\d-]""")
+_LOOKS_NESTED = re.compile(r"""\[\s*(?:["'{[].*["'}\]]\s*)?\]|\{\s*["'].*:.*\}""", re.DOTALL)
+# Where an object holds its text: in Label Studio, VizWiz, COCO and Hugging Face's images.
+_TEXT_KEYS = ("choices", "answer", "caption", "raw", "text", "label", "labels", "path")
+
+
+class Row:
+    """A row's values by column name: text, or whatever else the source's cells can hold.
+
+    Attributes:
+        place: names the file and the line, for errors.
+        line: the number of the line or row, from 1.
+    """
+
+    def __init__(
+        self, place: str, values: dict[str, Any], line: int = 0, notation: Notation | None = None
+    ) -> None:
+        self.place, self.values, self.line = place, values, line
+        self._notation = notation or _NO_OTHER_ROWS
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self.values:
+            raise UniterError(f"{self.place} has no {name!r}. Is this the right file and format?")
+        return self.values[name]
+
+    def error(self, problem: str) -> UniterError:
+        return UniterError(f"{self.place}: {problem}")
+
+    def has(self, name: str) -> bool:
+        return as_text(self.values.get(name)) != ""
+
+    def is_list(self, name: str) -> bool:
+        value = self[name]
+        return isinstance(value, list) or bool(_STARTS_A_LIST.match(str(value).lstrip()))
+
+    def is_nested(self, name: str) -> bool:
+        """Whether the cell holds an object or a list of texts, perhaps written out as text."""
+        value = self[name]
+        if isinstance(value, str):
+            return bool(_LOOKS_NESTED.fullmatch(value.strip()))
+        return isinstance(value, list | dict)
+
+    def text(self, name: str) -> str:
+        return self.checked_text(name, self[name])
+
+    def single(self, name: str) -> str:
+        """A name or label, which an annotation tool may have wrapped in a list or an object."""
+        text = as_text(self[name])
+        if isinstance(text, str) and not (
+            text[:1] in "[{" and (self.is_nested(name) or _parsed(text) is not None)
+        ):
+            return self.checked_text(name, text)
+        if len(texts := self.texts(name)) != 1:
+            raise self.error(
+                f"the {name} is a list of {len(texts)}: {texts[:5]}. Give one. For several labels, "
+                "the format is `multilabel`."
+            )
+        return texts[0]
+
+    def number(self, name: str) -> float:
+        return self._number(name, self[name])
+
+    def integer(self, name: str, least: int = 0, most: int = 2**31 - 1) -> int:
+        number = self.number(name)
+        if not (number.is_integer() and least <= number <= most):
+            raise self.error(
+                f"the {name} is {self[name]}. Give a whole number from {least} to {most:,}."
+            )
+        return int(number)
+
+    def choice[Value](self, name: str, spellings: Mapping[str, Value]) -> Value:
+        """The meaning of one of the lowercase `spellings`, written in any case."""
+        if (text := self.single(name)).lower() not in spellings:
+            raise self.error(f"the {name} is {text!r}. Write one of {', '.join(spellings)}.")
+        return spellings[text.lower()]
+
+    def items(self, name: str) -> list[Any]:
+        """A list, which a cell holds as JSON or Python write it, or with `|` between its items."""
+        value = as_text(self[name])
+        if isinstance(value, str):
+            if not (self.is_list(name) or self.is_nested(name)):
+                return [item for item in value.split("|") if item.strip()]
+            if (value := _parsed(value)) is None:
+                raise self.error(
+                    f'the {name} {self[name][:80]} is not a JSON list. Write ["a", "b"] or a|b.'
+                )
+        return value if isinstance(value, list) else [value]
+
+    def texts(self, name: str) -> list[str]:
+        return self.checked_texts(f"item in {name}", self.items(name))
+
+    def tags(self, name: str) -> list[str]:
+        """Like `texts`, but commas or semicolons separate the items too, if the column agrees."""
+        text = as_text(self[name])
+        if not isinstance(text, str) or self.is_list(name) or self.is_nested(name):
+            return self.texts(name)
+        if (separator := separator_in(text)) in ("", "|"):
+            return self.texts(name)
+        if separator != separator_in("".join(self._notation.separators(name))):
+            raise self.error(
+                f"{text!r} could be one label or several, as other rows separate theirs "
+                "otherwise. Put | between labels, or write a JSON list."
+            )
+        return self.checked_texts(name, [item for item in text.split(separator) if item.strip()])
+
+    def numbers(self, name: str, count: int) -> list[float]:
+        return self.checked_numbers(name, self.items(name), count)
+
+    def checked_text(self, name: str, value: Any) -> str:
+        text = as_text(value)
+        if not isinstance(text, str) or not text:
+            problem = "is empty" if text == "" else f"is not a single text, but {str(text)[:80]}"
+            raise self.error(f"the {name} {problem}. Correct it, or delete the row.")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise self.error(
+                f"the {name} has half a character, {text[error.start]!r}. Delete it."
+            ) from error
+        return text
+
+    def checked_texts(self, name: str, items: list[Any]) -> list[str]:
+        """An item may be an object, with its text or texts under one of the usual keys."""
+        texts = []
+        for item in items:
+            keys = [key for key in _TEXT_KEYS if key in item] if isinstance(item, dict) else []
+            value = item[keys[0]] if len(keys) == 1 else item
+            values = value if len(keys) == 1 and isinstance(value, list) else [value]
+            texts += [self.checked_text(name, value) for value in values]
+        return texts
+
+    def checked_numbers(self, name: str, items: Any, count: int) -> list[float]:
+        if not isinstance(items, list) or len(items) != count:
+            raise self.error(
+                f"the {name} is {str(items)[:80]}. Give {count} numbers, as a JSON list or with | "
+                "between them."
+            )
+        return [self._number(f"item in {name}", item) for item in items]
+
+    def _number(self, name: str, value: Any) -> float:
+        if isinstance(value, float | Decimal):
+            number = float(value)
+        else:
+            text = self.checked_text(name, value)
+            try:
+                number = self._notation.number(text)
+            except UniterError:
+                raise
+            except ValueError as error:
+                raise self.error(f"the {name} is {text!r}. {error}") from None
+        if not math.isfinite(number):
+            raise self.error(f"the {name} is {str(value)!r}. Write a finite number.")
+        return number
+
+
+_NO_OTHER_ROWS = Notation()
+
+
+def as_text(value: Any) -> Any:
+    """A value as a CSV cell would hold it. Other values, such as lists, stay as they are."""
+    if isinstance(value, str):
+        return value.strip()
+    if value is None or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    # Spreadsheets hold 12 as 12.0, and so does pandas when its column has gaps.
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if isinstance(value, int | float):
+        return json.dumps(value)
+    return str(value) if isinstance(value, Decimal | date | time | timedelta | UUID) else value
+
+
+def _parsed(text: str) -> Any:
+    """A list or object from JSON, or from Python's form, which pandas writes. Otherwise None."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+        with warnings.catch_warnings(action="ignore"):
+            value = ast.literal_eval(text)
+        # Python would read NumPy's ['a' 'b'] as ['ab'].
+        if isinstance(value, list | dict) and repr(value).replace(" ", "") == text.replace(" ", ""):
+            return value
+    return None
