@@ -16,6 +16,7 @@ from pydantic import (
     ValidationInfo,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    field_validator,
     model_validator,
 )
 
@@ -67,7 +68,7 @@ def locate(place: Path | Url | str) -> Path | Url:
 
 def _path_or_url(value: Any, as_path: ValidatorFunctionWrapHandler, info: ValidationInfo) -> Any:
     if not (isinstance(value, str | Path | Url) and isinstance(url := locate(value), Url)):
-        return as_path(value)
+        return as_path(str(value) if isinstance(value, int | float) else value)
     if info.field_name not in URL_KEYS:
         raise ValueError(f"give a local path. Only {' and '.join(URL_KEYS)} can be URLs.")
     return url
@@ -99,3 +100,12 @@ class Section(BaseModel):
                 )
                 raise ValueError(f"unknown key {key!r}. {hint}")
         return values
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _read_as_written(cls, value: Any, info: ValidationInfo) -> Any:
+        """pydantic would take true for the number 1, and ten thousand as "10.000" for ten."""
+        is_count = cls.model_fields[info.field_name or ""].annotation is int
+        if is_count and isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value):
+            raise ValueError(f"{value} is unclear. Write {value[:-4]} or {value[:-4]}000.")
+        return str(value).lower() if isinstance(value, bool) else value

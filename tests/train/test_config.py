@@ -25,6 +25,41 @@ def test_overrides(load):
     assert load("optimizer.max_grad_norm=null").optimizer.max_grad_norm is None
 
 
+@pytest.mark.parametrize("name", ["no", "on", "true", "010", "1.10", "1:30", "2024", "2024-01-02"])
+def test_a_name_stays_as_it_was_written(load, name):
+    text = f"output: {name}\nsteps: 1\ndata:\n  {name if name != 'true' else 'x'}: "
+    text += f"{{examples: e, features: f, validation_split: {name}}}"
+    config = load(text=text)
+    [(data_set, data)] = config.data.items()
+    assert config.output.name == data.validation_split == name and data_set in (name, "x")
+    assert load(f"data.coco={{examples: {name}, features: f}}").data["coco"].examples.name == name
+
+
+@pytest.mark.parametrize(
+    ("written", "steps"),
+    [("0400", 400), ("089", 89), ("1_000", 1000), ("1.0e+3", 1000)]
+    + [(written, None) for written in ("1:30", "0x10", "true", "yes", "10.000", "1,000")],
+)
+def test_a_number_is_decimal_or_refused_by_its_key(load, written, steps):
+    def in_file():
+        return load(text=MINIMAL.replace("10", written))
+
+    for read in [in_file] if "e+" in written else [in_file, lambda: load(f"steps={written}")]:
+        if steps:
+            assert read().steps == steps
+        else:
+            with pytest.raises(UniterError, match="steps: "):
+                read()
+
+
+def test_other_values_are_read_by_the_type_of_their_setting(load, caplog):
+    text = MINIMAL + "optimizer: {eps: 1e-4, warmup: 0.10, max_grad_norm: ~}\ncompile: no\n"
+    config = load("seed=1", "seed=2", text=text)
+    assert (config.optimizer.eps, config.optimizer.warmup) == (1e-4, 0.1)
+    assert (config.optimizer.max_grad_norm, config.compile, config.seed) == (None, False, 2)
+    assert "seed=2 takes the place of the earlier seed=1" in caplog.text
+
+
 def test_an_override_leaves_a_section_that_yaml_shares_alone(load):
     shared = MINIMAL.replace("coco: {", "coco: &coco {") + "  vg: *coco\n"
     config = load("data.vg.train_split=val", text=shared)
@@ -42,6 +77,7 @@ def test_an_override_leaves_a_section_that_yaml_shares_alone(load):
         ("steps.x=1", "single value"),
         ("precision=int8", "'bf16', 'fp16' or 'fp32'"),
         ("steps", "key=value"),
+        ("optimizer={eps: 1, eps: 2}", "repeats the key eps"),
     ],
 )
 def test_bad_overrides(load, override, message):

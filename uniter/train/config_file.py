@@ -1,9 +1,10 @@
 """Reading a run's settings: a YAML file or preset, then `key=value` overrides."""
 
+import logging
 import re
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import yaml
 from pydantic import ValidationError
@@ -11,6 +12,17 @@ from pydantic import ValidationError
 from uniter.errors import UniterError
 from uniter.presets import find_config
 from uniter.train.config import MixedDataSettings, TrainConfig
+
+logger = logging.getLogger(__name__)
+
+# The plain values that are not left as text. A number must read back as it was written.
+_PLAIN_VALUES = {
+    "null": r"|~|null|Null|NULL",
+    "merge": r"<<",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"0|-?[1-9]\d*",
+    "float": r"-?(0|[1-9]\d*)\.(0|\d*[1-9]|\d*[eE][-+]\d+)",
+}
 
 
 def load_config[Config: TrainConfig](
@@ -21,8 +33,12 @@ def load_config[Config: TrainConfig](
     values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise UniterError(f"{path} must hold `key: value` lines.")
+    applied: dict[str, str] = {}
     for override in overrides:
         _apply(override, values)
+        if applied.get(key := override.partition("=")[0], override) != override:
+            logger.warning("%s takes the place of the earlier %s", override, applied[key])
+        applied[key] = override
     try:
         return schema.model_validate(values)
     except ValidationError as error:
@@ -51,7 +67,17 @@ def _apply(override: str, values: dict[str, Any]) -> None:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, where YAML would keep the last one without a word."""
+    """Refuses a repeated key, and leaves doubtful values as text for the setting's type to read.
+
+    YAML 1.1 would keep the last of two keys, and read 0400 as 256, 1:30 as 90 and `no` as false.
+    """
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
+        None: [
+            (f"tag:yaml.org,2002:{kind}", re.compile(rf"({pattern})\Z", re.ASCII))
+            for kind, pattern in _PLAIN_VALUES.items()
+        ]
+    }
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         keys = [key.value for key, _ in node.value]
