@@ -2,22 +2,24 @@
 PYTHON ?= $(shell for name in python$$(cat .python-version) python3; do \
 	$$name -c "" 2>/dev/null && echo $$name && break; done)
 MAMBA ?= micromamba
+VARIANT ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
 
-.PHONY: demo test test-detectron2 gpu-wheels test-gpu lint lint-docker
+.PHONY: demo detectron2 test test-detectron2 gpu-wheels test-gpu lint lint-docker
 
 demo: .venv/.installed
 	.venv/bin/uniter demo runs/demo
 
+# The environment of detectron2's child process, where uniter looks for it.
+detectron2: .conda/detectron2/.installed-$(VARIANT)
+
 # One thread for each of two workers, because some tests start two ranks of their own.
-PYTEST = OMP_NUM_THREADS=1 $(1)/bin/python -m pytest -n 2 --dist worksteal
+PYTEST = OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist worksteal
 
 test: .venv/.installed
-	$(call PYTEST,.venv)
+	$(PYTEST)
 
-# The same tests, and those that need detectron2, on conda-forge's build of it and of torch.
-test-detectron2: .conda/.installed
-	.conda/bin/python -c "import detectron2"
-	$(call PYTEST,.conda) -m "not once"
+test-detectron2: .venv/.installed detectron2
+	$(PYTEST) -m detectron2
 
 # For a GPU image without a network. Carry .wheels there with the checkout, and run .ci/gpu.
 gpu-wheels: .venv/.installed
@@ -41,7 +43,7 @@ lint-docker:
 	.venv/bin/python -m pip install --quiet --editable ".[test,lint]"
 	touch $@
 
-.conda/.installed: pyproject.toml docker/environment-cpu.yml docker/install.sh
-	rm -rf .conda
-	MAMBA="$(MAMBA)" docker/install.sh cpu .conda test
+.conda/detectron2/.installed-%: docker/detectron2-%.yml
+	rm -rf $(@D)
+	MAMBA="$(MAMBA)" docker/detectron2.sh $* $(@D)
 	touch $@

@@ -1,4 +1,4 @@
-# uniter with DeepSpeed and detectron2. CUDA comes from conda-forge, and its driver from the host.
+# uniter with DeepSpeed and detectron2. The image has CUDA's libraries, and the host its driver.
 #
 #   docker build --file docker/Dockerfile --tag uniter .
 FROM mambaorg/micromamba:2.5.0

@@ -1,12 +1,7 @@
-# detectron2 and the torch that it was built against. install.sh adds uniter.
-name: uniter
+# What uniter needs that PyPI lacks. install.sh adds the rest with pip.
 channels:
   - conda-forge
 dependencies:
-  - python=3.12
-  - detectron2=0.6=cpu_py312*
-  - pytorch=2.10.0=cpu_generic*
-  - torchvision=0.25.0
-  - pyarrow>=21 # PyPI's build loads the system's C++ library, which is too old for this torch
-  - setuptools<82 # detectron2's model zoo imports pkg_resources
+  - python=3.14
+  - cxx-compiler # for torch.compile, and for the operators that DeepSpeed builds on first use
   - pip

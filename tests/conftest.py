@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import os
 from pathlib import Path
@@ -10,6 +9,8 @@ from hypothesis import settings
 
 from tests.tasks.problems import Problems
 from uniter.bench.generated import Lengths, generate
+from uniter.errors import UniterError
+from uniter.extract.detectors.child_process import find_python
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
@@ -18,8 +19,13 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
-    if item.get_closest_marker("detectron2") and not importlib.util.find_spec("detectron2"):
-        pytest.skip("needs detectron2: run `make test-detectron2`")
+    if item.get_closest_marker("detectron2"):
+        try:
+            find_python()
+        except UniterError:
+            if item.config.option.markexpr == "detectron2":
+                raise
+            pytest.skip("needs detectron2: run `make test-detectron2`")
 
 
 @pytest.fixture(scope="session")

@@ -5,8 +5,6 @@ from uniter.bench.calls import python_calls
 from uniter.cli.main import COMMANDS
 from uniter.errors import UniterError
 
-pytestmark = pytest.mark.once
-
 
 def test_every_command_and_call_runs_on_the_small_input(tmp_path):
     timed = commands._time_commands(tmp_path / "small", commands.SMALL, commands._in_this_process)

@@ -65,7 +65,6 @@ def follow(page, capsys):
 
 
 @pytest.mark.hub
-@pytest.mark.once
 def test_a_reader_gets_what_the_pages_promise(scenes, capsys):
     """One folder for all pages, so a step that a later page repeats finds its work done."""
     printed = follow("README.md", capsys)

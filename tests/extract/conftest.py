@@ -1,4 +1,6 @@
 import io
+import subprocess
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from safetensors.torch import save_file
 from torchvision.models import resnet50
 
 from uniter.extract import Runtime, build_detector
+from uniter.extract.detectors.child_process import find_python
 
 
 @pytest.fixture(scope="session")
@@ -55,3 +58,19 @@ def resnet_weights(tmp_path_factory):
 @pytest.fixture(scope="session")
 def grid(resnet_weights, fp32):
     return build_detector("grid", weights=resnet_weights, image_size=64, runtime=fp32)
+
+
+@pytest.fixture(scope="session")
+def oracle(tmp_path_factory, picture):
+    """The folder that detectron2_oracle.py writes."""
+    folder = tmp_path_factory.mktemp("oracle")
+    picture(0, (140, 96)).save(folder / "image.png")
+    script = Path(__file__).with_name("detectron2_oracle.py")
+    subprocess.run([find_python(), "-I", script, folder], check=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def c4(oracle, fp32):
+    files = {"config": oracle / "C4.yaml", "weights": oracle / "C4.pth"}
+    return build_detector("detectron2", **files, runtime=fp32)

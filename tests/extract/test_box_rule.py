@@ -36,7 +36,9 @@ def test_confidences_equal_those_of_one_nms_for_each_class():
 def test_the_most_confident_boxes_are_kept_in_descending_order(rule, confident, kept):
     ranked = torch.cat([torch.linspace(0.9, 0.2, confident), torch.linspace(0.19, 0, 200)])
     shuffled = ranked[torch.randperm(len(ranked))]
-    assert torch.equal(shuffled[rule.keep(shuffled)], ranked[:kept])
+    unsure, rows = rule.keep([torch.zeros(50), shuffled])
+    assert torch.equal(shuffled[rows], ranked[:kept])
+    assert len(unsure) == rule.min_boxes
 
 
 @pytest.mark.parametrize("values", [(0, 5), (20, 10), (10, 5000), (10, 100, 20.0)])

@@ -1,6 +1,9 @@
-"""What can be checked without a Docker engine. `make test-detectron2` runs install.sh in full."""
+"""What can be checked without a Docker engine. `make detectron2` runs detectron2.sh in full."""
 
 import tomllib
+
+import pytest
+import yaml
 
 from tests.launch.scripts import LAUNCH, finish
 
@@ -26,3 +29,14 @@ def test_install_leaves_an_existing_folder_alone(start, tmp_path):
 
 def test_install_lists_its_variants(start, tmp_path):
     assert "cpu|cuda" in finish(start(INSTALL, "gpu", tmp_path / "new"), 1)
+
+
+def test_install_names_the_program_that_it_lacks(start, tmp_path):
+    output = finish(start("env", "MAMBA=absent", INSTALL, "cpu", tmp_path / "new"), 1)
+    assert "Install micromamba" in output
+
+
+@pytest.mark.parametrize("variant", ["cpu", "cuda"])
+def test_the_prefix_has_the_python_that_the_project_names(variant):
+    environment = yaml.safe_load((ROOT / f"docker/environment-{variant}.yml").read_text())
+    assert f"python={(ROOT / '.python-version').read_text().strip()}" in environment["dependencies"]

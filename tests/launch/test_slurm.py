@@ -18,8 +18,6 @@ from tests.launch.scripts import (
 )
 from tests.launch.slurm import PROGRAMS, Slurm
 
-pytestmark = pytest.mark.once
-
 
 @pytest.fixture(scope="module")
 def slurm(machines, tmp_path_factory):

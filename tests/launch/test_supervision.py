@@ -8,7 +8,7 @@ import pytest
 
 from tests.launch.scripts import AWKWARD, LAUNCH, finish, python_command, reports, saved, variable
 
-pytestmark = [pytest.mark.once, pytest.mark.usefixtures("stand_in")]
+pytestmark = pytest.mark.usefixtures("stand_in")
 
 
 @pytest.fixture

@@ -42,10 +42,15 @@ class BoxRule:
         kinds = (int, int, int | float)
         return cls(*values) if all(map(isinstance, values, kinds)) else None  # type: ignore[arg-type]
 
-    def keep(self, confidences: Tensor) -> Tensor:
-        """The rows of `confidences` [n] to keep, the most confident first."""
-        count = (confidences >= self.threshold).sum().clamp(self.min_boxes, self.max_boxes)
-        return confidences.argsort(descending=True, stable=True)[: int(count)]
+    def keep(self, confidences: Sequence[Tensor]) -> list[Tensor]:
+        """Return the rows to keep of each image's `confidences` [n], the most confident first."""
+        # One wait for the device serves the whole batch.
+        counts = torch.stack([(image >= self.threshold).sum() for image in confidences])
+        kept = counts.clamp(self.min_boxes, self.max_boxes).tolist()
+        return [
+            image.argsort(descending=True, stable=True)[:count]
+            for image, count in zip(confidences, kept, strict=True)
+        ]
 
 
 def nms_confidences(boxes: Sequence[Tensor], probabilities: Sequence[Tensor]) -> list[Tensor]:
@@ -67,4 +72,4 @@ def nms_confidences(boxes: Sequence[Tensor], probabilities: Sequence[Tensor]) ->
     for next_best in scores.argsort(dim=2, descending=True, stable=True).unbind(2):
         alive &= ~(overlaps[images, next_best] & alive.gather(2, next_best[..., None]))
     confidences = (scores * alive).amax(1)
-    return [padded[: len(own)] for padded, own in zip(confidences, boxes, strict=True)]
+    return [padded[: len(image)] for padded, image in zip(confidences, boxes, strict=True)]

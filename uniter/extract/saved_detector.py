@@ -7,10 +7,9 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
 from uniter.errors import UniterError
 from uniter.extract.detectors import DETECTORS, Detector, build_detector
+from uniter.extract.detectors.base import MAX_IMAGE_SIZE
 from uniter.extract.runtime import Runtime
 from uniter.extract.weights import HUB_ID, READERS
-
-MAX_IMAGE_SIZE = 4096
 
 
 class Identity(BaseModel):
@@ -46,8 +45,8 @@ def rebuild_detector(
     except ValidationError as error:
         problem = error.errors()[0]
         raise UniterError(
-            f"This model's detector has a bad {problem['loc'][0]!r} ({problem['msg']}). "
-            f"Restore its config, or {ready}."
+            f"This model's detector has a bad {problem['loc'][0]!r} "
+            f"({problem['msg']}, and is {problem['input']!r}). Restore its config, or {ready}."
         ) from error
     if weights is None and not _is_safe(saved):
         raise UniterError(

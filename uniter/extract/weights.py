@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -97,24 +97,37 @@ def read_weights(source: Path | str) -> dict[str, Tensor]:
         ) from error
 
 
-def load_weights(
-    network: nn.Module, weights: Mapping[str, Tensor], source: object, unused: tuple[str, ...] = ()
-) -> None:
-    """Fill `network`. Every tensor on either side must find its match.
+def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
+    """Fill `network`. Every tensor on either side must find its match."""
+    places = network.state_dict()
+    shapes = {name: values.shape for name, values in places.items()}
+    for name, values in matching_weights(shapes, places, weights, source).items():
+        places[name].copy_(values)
 
-    Buffers that the network does not save, such as anchors, are taken where `weights` has them.
+
+def matching_weights(
+    shapes: Mapping[str, Sequence[int]],
+    required: Iterable[str],
+    weights: Mapping[str, Tensor],
+    source: object,
+    unused: tuple[str, ...] = (),
+) -> dict[str, Tensor]:
+    """Return the weights for a network, or refuse them if any is missing or has no place in it.
+
     `load_state_dict` would not do: detectron2's norms invent the statistics that a file lacks.
 
     Args:
-        unused: prefixes of the tensors that `network` has no use for.
+        shapes: of all the network's tensors.
+        required: those that it saves. Others, such as anchors, are taken where `weights` has them.
+        source: what an error calls the weights.
+        unused: prefixes of the tensors that the network has no use for.
     """
-    places = dict(network.named_buffers()) | network.state_dict()
     given = {name for name in weights if _matters(name) and not name.startswith(unused)}
     problems = {
-        "missing": set(filter(_matters, network.state_dict())) - given,
-        "unexpected": given - places.keys(),
+        "missing": set(filter(_matters, required)) - given,
+        "unexpected": given - shapes.keys(),
         "of another shape": {
-            name for name in given & places.keys() if weights[name].shape != places[name].shape
+            name for name in given & shapes.keys() if weights[name].shape != tuple(shapes[name])
         },
     }
     if found := [
@@ -126,8 +139,7 @@ def load_weights(
             f"The tensors in {source} do not fit this detector: {'; '.join(found)}. "
             "Check that the weights belong to this detector and config."
         )
-    for name in given:
-        places[name].copy_(weights[name])
+    return {name: weights[name] for name in given}
 
 
 def _matters(name: str) -> bool:

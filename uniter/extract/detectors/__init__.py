@@ -7,7 +7,7 @@ from typing import Any
 from uniter.errors import UniterError
 from uniter.extract.detectors.base import Detector
 
-# Imported on demand, because detectron2 is optional and transformers is slow to import.
+# Imported on demand, because transformers is slow to import.
 DETECTORS = {
     "detr": "detr:Detr",
     "grid": "grid:Grid",
@@ -22,12 +22,7 @@ def build_detector(name: str, **options: Any) -> Detector:
     """`build_detector(**manifest.detector)` rebuilds the detector of a feature store."""
     if name not in DETECTORS:
         raise UniterError(f"There is no detector {name!r}. Choose from {', '.join(DETECTORS)}.")
-    try:
-        kind = pkgutil.resolve_name(f"{__name__}.{DETECTORS[name]}")
-    except ModuleNotFoundError as error:
-        raise UniterError(
-            f"The detector {name} needs {error.name}. Install it, or use the detector detr."
-        ) from error
+    kind = pkgutil.resolve_name(f"{__name__}.{DETECTORS[name]}")
     try:
         inspect.signature(kind).bind(**options)
     except TypeError as error:

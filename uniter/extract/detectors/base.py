@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from PIL import Image
 from pydantic import JsonValue
 from torch import Tensor
@@ -18,7 +19,10 @@ from uniter.extract.runtime import Runtime
 
 # One cell of a ResNet's last feature map.
 MIN_SIDE = 32
+# Five times what detectors are trained at. There, one image's activations take gigabytes.
+MAX_IMAGE_SIZE = 4096
 WHOLE_IMAGE = (0.0, 0.0, 1.0, 1.0)
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "bad_alloc")
 
 
 class Resized(NamedTuple):
@@ -42,15 +46,6 @@ class Detections(NamedTuple):
         """Boxes that were not chosen by confidence count as certain."""
         return cls(features, boxes, boxes.new_ones(len(boxes)), soft_labels)
 
-    def kept_by(self, rule: BoxRule) -> "Detections":
-        rows = rule.keep(self.confidences)
-        return Detections(*(array[rows] for array in self))
-
-    def to_regions(self, image: Resized) -> Regions:
-        features, boxes, confidences, soft_labels = (array.cpu().numpy() for array in self)
-        classes = soft_labels if soft_labels.size else None
-        return Regions(features, boxes, confidences, classes, image.width, image.height)
-
 
 class Detector(ABC):
     """Turns images into regions. A subclass sets the attributes and writes two methods.
@@ -71,8 +66,7 @@ class Detector(ABC):
     side_multiple: int = 1
 
     def __init__(self, image_size: int, runtime: Runtime | None = None) -> None:
-        if image_size < MIN_SIDE:
-            raise UniterError(f"The image size {image_size} is too small. Give {MIN_SIDE} or more.")
+        check_image_size(image_size)
         self.image_size, self.runtime = image_size, runtime or Runtime()
 
     @abstractmethod
@@ -101,28 +95,64 @@ class Detector(ABC):
 
         Nothing is padded, as that would change the features near an image's border.
         """
-        device = self.runtime.device
-        pixels = torch.stack([image.pixels for image in images]).to(device)
-        pixels = pixels.permute(0, 3, 1, 2).float()
-        if isinstance(boxes, BoxRule):
-            found = self.detect(pixels, boxes)
-        else:
-            found = self.describe(pixels, [pixels.new_tensor(own) for own in boxes])
-        return [own.to_regions(image) for own, image in zip(found, images, strict=True)]
+        try:
+            pixels = torch.stack([image.pixels for image in images]).to(self.runtime.device)
+            pixels = pixels.permute(0, 3, 1, 2).float()
+            if isinstance(boxes, BoxRule):
+                found = self.detect(pixels, boxes)
+            else:
+                found = self.describe(pixels, [beside(pixels, corners) for corners in boxes])
+        except (RuntimeError, UniterError) as error:
+            # On a CPU, and from detectron2's process, only the words tell.
+            if not any(words in str(error) for words in OUT_OF_MEMORY):
+                raise
+            height, width, _ = images[0].pixels.shape
+            raise UniterError(
+                f"There is not enough memory for a batch of {len(images)} at {width}x{height} "
+                "pixels. Give a smaller --batch-size or --image-size."
+            ) from error
+        return _to_regions(found, images)
+
+
+def check_image_size(size: int) -> None:
+    if not MIN_SIDE <= size <= MAX_IMAGE_SIZE:
+        raise UniterError(
+            f"The image size {size} is too {'small' if size < MIN_SIDE else 'large'}. "
+            f"Give a short side of {MIN_SIDE} to {MAX_IMAGE_SIZE} pixels."
+        )
+
+
+def _to_regions(found: Sequence[Detections], images: Sequence[Resized]) -> list[Regions]:
+    """Bring a whole batch from the device in one transfer, since each one waits for it."""
+    flat = [array.flatten() for detections in found for array in detections]
+    pieces = iter(torch.cat(flat).cpu().split(list(map(len, flat))))
+    regions = []
+    for detections, image in zip(found, images, strict=True):
+        features, boxes, confidences, soft_labels = (
+            next(pieces).view(array.shape).numpy() for array in detections
+        )
+        classes = soft_labels if soft_labels.size else None
+        regions.append(Regions(features, boxes, confidences, classes, image.width, image.height))
+    return regions
 
 
 def with_confidences(found: list[Detections], confidences: Sequence[Tensor]) -> list[Detections]:
-    return [own._replace(confidences=new) for own, new in zip(found, confidences, strict=True)]
+    return [image._replace(confidences=new) for image, new in zip(found, confidences, strict=True)]
+
+
+def beside(tensor: Tensor, values: ArrayLike) -> Tensor:
+    """Put `values` on the device of `tensor`, in float32. `new_tensor` would wait for a GPU."""
+    return torch.tensor(values, dtype=torch.float32).to(tensor.device, non_blocking=True)
 
 
 def extent(pixels: Tensor) -> Tensor:
     """Width, height, width, height of `pixels` [..., h, w]: the scale of a normalised box."""
     height, width = pixels.shape[-2:]
-    return pixels.new_tensor([width, height, width, height], dtype=torch.float32)
+    return beside(pixels, [width, height, width, height])
 
 
 def mean_pool(maps: Tensor, boxes: Sequence[Tensor]) -> Sequence[Tensor]:
     """For each image, the mean [n, channels] of `maps` within its normalised boxes [n, 4]."""
     scale = extent(maps)
-    pooled = roi_align(maps.float(), [own * scale for own in boxes], 1, aligned=True)
-    return pooled.flatten(1).split([len(own) for own in boxes])
+    pooled = roi_align(maps.float(), [corners * scale for corners in boxes], 1, aligned=True)
+    return pooled.flatten(1).split(list(map(len, boxes)))

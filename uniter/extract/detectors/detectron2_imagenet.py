@@ -1,23 +1,21 @@
 """An ImageNet ResNet-50 inside a detectron2 C4 model, over DETR's boxes or supplied ones."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 
-from detectron2.modeling import build_model
 from torch import Tensor
 from torchvision.models import ResNet
 
 from uniter.extract.box_rule import BoxRule
-from uniter.extract.detectors.base import Detections, extent, with_confidences
+from uniter.extract.detectors.base import Detections, with_confidences
 from uniter.extract.detectors.detr import Detr
 from uniter.extract.detectors.imagenet import PIXEL_MEAN, PIXEL_STD, ImageNetDetector
 from uniter.extract.detectors.rcnn import Rcnn
-from uniter.extract.detectors.rcnn_config import read_config
-from uniter.extract.weights import load_weights
 
 # detectron2's defaults are a ResNet-50 C4.
 CONFIG = {
+    "INPUT.FORMAT": "RGB",
     "MODEL.RESNETS.STRIDE_IN_1X1": False,
     "MODEL.PIXEL_MEAN": PIXEL_MEAN,
     "MODEL.PIXEL_STD": PIXEL_STD,
@@ -41,26 +39,22 @@ class Detectron2ImageNet(ImageNetDetector):
     num_proposals = 101  # DETR's queries and the whole image.
 
     def build(self, resnet: ResNet) -> None:
-        model = build_model(read_config(CONFIG))
-        del model.proposal_generator, model.roi_heads.box_predictor
         weights = {_renamed(name): values for name, values in resnet.state_dict().items()}
-        load_weights(model, weights, "ResNet-50", unused=("fc.",))
-        self.rcnn = Rcnn(model, self.runtime)
+        self.rcnn = Rcnn(CONFIG)
+        self.rcnn.load("features-only", self.runtime, weights, "ResNet-50", unused=("fc.",))
 
     def detect(self, pixels: Tensor, rule: BoxRule) -> list[Detections]:
         found = self.detr.detect(pixels, rule)
-        described = self.describe(pixels, [own.boxes for own in found])
-        return with_confidences(described, [own.confidences for own in found])
+        described = self.describe(pixels, [image.boxes for image in found])
+        return with_confidences(described, [image.confidences for image in found])
 
     @cached_property
     def detr(self) -> Detr:
         """Loaded on first use, since supplied boxes do without it."""
         return Detr(runtime=self.runtime)
 
-    def pool(self, pixels: Tensor, boxes: Sequence[Tensor]) -> Iterator[Tensor]:
-        scale = extent(pixels)
-        for maps, own in zip(self.rcnn.feature_maps(pixels), boxes, strict=True):
-            yield self.rcnn.pool(maps, own * scale)
+    def pool(self, pixels: Tensor, boxes: Sequence[Tensor]) -> list[Tensor]:
+        return [image.features for image in self.rcnn(pixels, boxes)]
 
 
 def _renamed(name: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +14,7 @@ from uniter.extract.detectors.base import (
     WHOLE_IMAGE,
     Detections,
     Detector,
+    beside,
     extent,
     mean_pool,
     with_confidences,
@@ -40,6 +41,11 @@ class _Outputs(NamedTuple):
     probabilities: Tensor
 
 
+def _without_masks(_: object, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Drop the masks. Nothing is padded, and transformers would wait for a GPU to find that out."""
+    return args, kwargs | {name: None for name in kwargs if name.endswith("attention_mask")}
+
+
 class Detr(Detector):
     """The first region is the whole image: DETR knows no sky, grass or street to put a box on.
 
@@ -62,6 +68,8 @@ class Detr(Detector):
             _Network, weights, "a DETR object detector", attn_implementation={"": "eager"}
         )
         self.network = self.runtime.tune(network)
+        for stack in (network.model.encoder, network.model.decoder):
+            stack.register_forward_pre_hook(_without_masks, with_kwargs=True)
         self.feature_size = self.network.model.input_projection.in_channels
         self.num_classes = self.network.class_labels_classifier.out_features
         self.num_proposals = 1 + self.network.config.num_queries
@@ -71,13 +79,12 @@ class Detr(Detector):
         sides = box_convert(outputs.boxes * extent(pixels), "xyxy", "xywh")[..., 2:]
         scores = outputs.probabilities[..., 1:] * (sides.amin(-1, keepdim=True) >= MIN_BOX_SIDE)
         suppressed = nms_confidences(outputs.boxes.unbind(), scores.unbind())
-        whole, certain = pixels.new_tensor([WHOLE_IMAGE]), pixels.new_ones(1)
+        whole, certain = beside(pixels, [WHOLE_IMAGE]), pixels.new_ones(1)
+        candidates = [torch.cat([certain, image]) for image in suppressed]
         boxes, confidences = [], []
-        for queries, after_nms in zip(outputs.boxes, suppressed, strict=True):
-            own = torch.cat([certain, after_nms])
-            rows = rule.keep(own)
-            boxes.append(torch.cat([whole, queries])[rows])
-            confidences.append(own[rows])
+        for image, rows in enumerate(rule.keep(candidates)):
+            boxes.append(torch.cat([whole, outputs.boxes[image]])[rows])
+            confidences.append(candidates[image][rows])
         return with_confidences(self._describe(outputs, boxes), confidences)
 
     def describe(self, pixels: Tensor, boxes: Sequence[Tensor]) -> list[Detections]:
@@ -90,15 +97,17 @@ class Detr(Detector):
         with hook, self.runtime.autocast():
             states = model(standardize(pixels)).last_hidden_state.float()
         # Image by image, or a box's last bit would vary with the batch size.
-        centred = torch.stack([self.network.bbox_predictor(own).sigmoid() for own in states])
+        centred = torch.stack([self.network.bbox_predictor(image).sigmoid() for image in states])
         probabilities = self.network.class_labels_classifier(states).softmax(-1).roll(1, -1)
         return _Outputs(maps[0], box_convert(centred, "cxcywh", "xyxy").clamp(0, 1), probabilities)
 
     def _describe(self, outputs: _Outputs, boxes: Sequence[Tensor]) -> list[Detections]:
         """DETR classifies only its own boxes, so any other takes the label of the closest."""
         return [
-            Detections.at(own, features, labels[generalized_box_iou(own, queries).argmax(1)])
-            for own, features, queries, labels in zip(
+            Detections.at(
+                corners, features, labels[generalized_box_iou(corners, queries).argmax(1)]
+            )
+            for corners, features, queries, labels in zip(
                 boxes,
                 mean_pool(outputs.maps, boxes),
                 outputs.boxes,

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import Dinov2Model
 
 from uniter.extract.box_rule import BoxRule
-from uniter.extract.detectors.base import WHOLE_IMAGE, Detections, Detector, mean_pool
+from uniter.extract.detectors.base import WHOLE_IMAGE, Detections, Detector, beside, mean_pool
 from uniter.extract.detectors.grid import BOXES
 from uniter.extract.detectors.imagenet import standardize
 from uniter.extract.pretrained import load_pretrained
@@ -40,7 +40,7 @@ class Dino(Detector):
         self.side_multiple = self.network.config.patch_size
 
     def detect(self, pixels: Tensor, rule: BoxRule) -> list[Detections]:
-        return self.describe(pixels, [pixels.new_tensor(BOXES[: rule.max_boxes])] * len(pixels))
+        return self.describe(pixels, [beside(pixels, BOXES[: rule.max_boxes])] * len(pixels))
 
     def describe(self, pixels: Tensor, boxes: Sequence[Tensor]) -> list[Detections]:
         with self.runtime.autocast():
@@ -48,8 +48,8 @@ class Dino(Detector):
         maps = states[:, 1:].mT.unflatten(
             2, [side // self.side_multiple for side in pixels.shape[2:]]
         )
-        found = []
-        for own, whole, means in zip(boxes, states[:, 0], mean_pool(maps, boxes), strict=True):
-            is_whole = (own == own.new_tensor(WHOLE_IMAGE)).all(1, keepdim=True)
-            found.append(Detections.at(own, torch.where(is_whole, whole, means), own[:, :0]))
+        found, whole_image = [], beside(pixels, WHOLE_IMAGE)
+        for corners, whole, means in zip(boxes, states[:, 0], mean_pool(maps, boxes), strict=True):
+            features = torch.where((corners == whole_image).all(1, keepdim=True), whole, means)
+            found.append(Detections.at(corners, features, corners[:, :0]))
         return found

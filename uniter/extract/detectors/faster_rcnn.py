@@ -1,77 +1,68 @@
 """Any detectron2 Faster R-CNN, with a C4 or an FPN backbone."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN, build_model
+import torch.nn.functional as F
 from torch import Tensor
 
 from uniter.extract.box_rule import BoxRule, nms_confidences
-from uniter.extract.detectors.base import Detections, Detector, extent, with_confidences
-from uniter.extract.detectors.rcnn import Maps, Rcnn
-from uniter.extract.detectors.rcnn_config import changes, read_config
+from uniter.extract.detectors.base import Detections, Detector, check_image_size, with_confidences
+from uniter.extract.detectors.rcnn import Config, Pooled, Rcnn, Variant
 from uniter.extract.runtime import Runtime
-from uniter.extract.weights import identify, load_weights, read_weights
+from uniter.extract.weights import identify, read_weights
+
+CLASSIFIER = "roi_heads.box_predictor.cls_score"
 
 
 class FasterRcnn(Detector):
     """As in UNITER, regions are the RPN's proposals: box regression is ignored."""
 
+    variant: Variant = "stock"
     unused_weights: tuple[str, ...] = ()
 
     def __init__(
         self,
-        config: Path | str | Mapping[str, Any],
+        config: Config,
         weights: Path | str,
         image_size: int | None = None,
         runtime: Runtime | None = None,
     ) -> None:
-        cfg = read_config(config)
-        super().__init__(cfg.INPUT.MIN_SIZE_TEST if image_size is None else image_size, runtime)
-        weights_name = identify(weights)
-        model = self.build(cfg)
-        load_weights(model, read_weights(weights), weights, self.unused_weights)
-        self.rcnn = Rcnn(model, self.runtime)
-        self.classifier = model.roi_heads.box_predictor.cls_score
-        self.num_classes, self.feature_size = self.classifier.weight.shape
-        self.num_proposals = cfg.MODEL.RPN.POST_NMS_TOPK_TEST
-        self.long_side_ratio = cfg.INPUT.MAX_SIZE_TEST / cfg.INPUT.MIN_SIZE_TEST
-        self._wants_bgr = cfg.INPUT.FORMAT == "BGR"
+        if image_size is not None:
+            check_image_size(image_size)  # before the child takes its seconds to start
+        self.rcnn = Rcnn(config)
+        super().__init__(self.rcnn.short_side if image_size is None else image_size, runtime)
         self.identity = {
             "name": "detectron2",
-            "weights": weights_name,
+            "weights": identify(weights),
             "image_size": self.image_size,
-            "config": changes(cfg),
+            "config": self.rcnn.changes,
         }
-
-    def build(self, cfg: CfgNode) -> GeneralizedRCNN:
-        return build_model(cfg)
+        tensors = read_weights(weights)
+        self.rcnn.load(self.variant, self.runtime, tensors, weights, self.unused_weights)
+        self._classifier = [
+            tensors[f"{CLASSIFIER}.{name}"].float().to(self.runtime.device)
+            for name in ("weight", "bias")
+        ]
+        self.num_classes, self.feature_size = self._classifier[0].shape
+        self.num_proposals = self.rcnn.num_proposals
+        self.long_side_ratio = self.rcnn.long_side / self.rcnn.short_side
 
     def detect(self, pixels: Tensor, rule: BoxRule) -> list[Detections]:
-        scale = extent(pixels)
-        proposals = [
-            self._describe(maps, self.rcnn.propose(maps, *pixels.shape[-2:]) / scale, scale)
-            for maps in self._feature_maps(pixels)
-        ]
+        proposals = list(map(self._classify, self.rcnn(pixels)))
         confidences = nms_confidences(
-            [own.boxes for own in proposals], [own.soft_labels[:, 1:] for own in proposals]
+            [image.boxes for image in proposals], [image.soft_labels[:, 1:] for image in proposals]
         )
-        return [own.kept_by(rule) for own in with_confidences(proposals, confidences)]
+        scored = with_confidences(proposals, confidences)
+        return [
+            Detections(*(array[rows] for array in image))
+            for image, rows in zip(scored, rule.keep(confidences), strict=True)
+        ]
 
     def describe(self, pixels: Tensor, boxes: Sequence[Tensor]) -> list[Detections]:
-        scale = extent(pixels)
-        return [
-            self._describe(maps, own, scale)
-            for maps, own in zip(self._feature_maps(pixels), boxes, strict=True)
-        ]
+        return list(map(self._classify, self.rcnn(pixels, boxes)))
 
-    def _feature_maps(self, pixels: Tensor) -> Iterator[Maps]:
-        return self.rcnn.feature_maps(pixels[:, [2, 1, 0]] if self._wants_bgr else pixels)
-
-    def _describe(self, maps: Maps, boxes: Tensor, scale: Tensor) -> Detections:
-        features = self.rcnn.pool(maps, boxes * scale)
+    def _classify(self, image: Pooled) -> Detections:
         # detectron2 has the background last.
-        soft_labels = self.classifier(features).softmax(-1).roll(1, -1)
-        return Detections.at(boxes, features, soft_labels)
+        soft_labels = F.linear(image.features, *self._classifier).softmax(-1).roll(1, -1)
+        return Detections.at(image.boxes, image.features, soft_labels)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torchvision.models import ResNet
 
 from uniter.extract.box_rule import BoxRule
-from uniter.extract.detectors.base import WHOLE_IMAGE, Detections, mean_pool
+from uniter.extract.detectors.base import WHOLE_IMAGE, Detections, beside, mean_pool
 from uniter.extract.detectors.imagenet import ImageNetDetector, standardize
 
 CELLS = [(x / 3, y / 3, (x + 1) / 3, (y + 1) / 3) for y in range(3) for x in range(3)]
@@ -25,7 +25,7 @@ class Grid(ImageNetDetector):
         self.backbone = self.runtime.tune(nn.Sequential(*convolutions))
 
     def detect(self, pixels: Tensor, rule: BoxRule) -> list[Detections]:
-        return self.describe(pixels, [pixels.new_tensor(BOXES[: rule.max_boxes])] * len(pixels))
+        return self.describe(pixels, [beside(pixels, BOXES[: rule.max_boxes])] * len(pixels))
 
     def pool(self, pixels: Tensor, boxes: Sequence[Tensor]) -> Sequence[Tensor]:
         with self.runtime.autocast():

@@ -8,9 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models import ResNet, resnet50
-from torchvision.transforms.functional import normalize
 
-from uniter.extract.detectors.base import Detections, Detector
+from uniter.extract.detectors.base import Detections, Detector, beside
 from uniter.extract.runtime import Runtime
 from uniter.extract.weights import identify, load_weights, read_weights
 
@@ -60,10 +59,12 @@ class ImageNetDetector(Detector):
 
     def describe(self, pixels: Tensor, boxes: Sequence[Tensor]) -> list[Detections]:
         return [
-            Detections.at(own, features, F.pad(self.classifier(features).softmax(-1), (1, 0)))
-            for features, own in zip(self.pool(pixels, boxes), boxes, strict=True)
+            Detections.at(corners, features, F.pad(self.classifier(features).softmax(-1), (1, 0)))
+            for features, corners in zip(self.pool(pixels, boxes), boxes, strict=True)
         ]
 
 
 def standardize(pixels: Tensor) -> Tensor:
-    return normalize(pixels, PIXEL_MEAN, PIXEL_STD)
+    """Scale `pixels` [batch, 3, h, w] as torchvision does, whose `normalize` waits for a GPU."""
+    mean, std = beside(pixels, [PIXEL_MEAN, PIXEL_STD])[..., None, None]
+    return (pixels - mean) / std

@@ -1,51 +1,66 @@
-"""A detectron2 R-CNN, run in the steps that region features need."""
+"""A detectron2 R-CNN, as the detectors see it. The network itself is in the child process."""
 
-from collections.abc import Iterator
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 import torch
-from detectron2.modeling import GeneralizedRCNN
-from detectron2.modeling.roi_heads import Res5ROIHeads
-from detectron2.structures import Boxes, ImageList
 from torch import Tensor
 
+from uniter.extract.detectors.child_process import ChildProcess
 from uniter.extract.runtime import Runtime
+from uniter.extract.weights import matching_weights
 
-Maps = dict[str, Tensor]
+Config = Path | str | Mapping[str, Any]
+Variant = Literal["stock", "bottom-up", "features-only"]
+
+
+class Pooled(NamedTuple):
+    """One image's normalised `boxes` [n, 4], and what the classifier sees of them [n, width]."""
+
+    boxes: Tensor
+    features: Tensor
 
 
 class Rcnn:
-    """Only the backbone and the box head run in reduced precision; boxes stay in float32."""
+    """Reads a config, which is a YAML file, a name in the model zoo, or changes by dotted key.
 
-    def __init__(self, model: GeneralizedRCNN, runtime: Runtime) -> None:
-        self.model, self.runtime = model.eval().to(runtime.device), runtime
-        heads = model.roi_heads
-        self._c4 = isinstance(heads, Res5ROIHeads)
-        self._levels, self._pooler, head = (
-            (heads.in_features, heads.pooler, heads.res5)
-            if self._c4
-            else (heads.box_in_features, heads.box_pooler, heads.box_head)
+    Attributes:
+        changes: how the config differs from detectron2's defaults.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._child = ChildProcess()
+        source = dict(config) if isinstance(config, Mapping) else str(config)
+        fields = self._child.call("configure", {}, source=source).fields
+        self.changes, self.num_proposals = fields["changes"], fields["num_proposals"]
+        self.short_side, self.long_side = fields["short_side"], fields["long_side"]
+
+    def load(
+        self,
+        variant: Variant,
+        runtime: Runtime,
+        weights: Mapping[str, Tensor],
+        source: object,
+        unused: tuple[str, ...],
+    ) -> None:
+        """Build the network. The last three arguments are those of `matching_weights`."""
+        device, dtype = str(runtime.device), str(runtime.dtype).removeprefix("torch.")
+        model = self._child.set_up(
+            "build", {}, changes=self.changes, variant=variant, device=device, dtype=dtype
+        ).fields
+        matched = matching_weights(model["shapes"], model["required"], weights, source, unused)
+        # safetensors refuses tensors that share memory.
+        self._child.set_up(
+            "load", {name: values.detach().clone() for name, values in matched.items()}
         )
-        self._backbone, self._head = runtime.tune(model.backbone), runtime.tune(head)
 
-    def feature_maps(self, pixels: Tensor) -> Iterator[Maps]:
-        """Each image's maps, from `pixels` [batch, 3, h, w] in the model's channel order."""
-        images = self.model.preprocess_image([{"image": image} for image in pixels])
-        with self.runtime.autocast():
-            maps = self._backbone(images.tensor)
-        for image in range(len(pixels)):
-            yield {level: values[image, None].float() for level, values in maps.items()}
-
-    def propose(self, maps: Maps, height: int, width: int) -> Tensor:
-        """The RPN's boxes [n, 4] for one image, in pixels."""
-        sizes_only = ImageList(torch.empty(0), [(height, width)])
-        (proposals,), _ = self.model.proposal_generator(sizes_only, maps)
-        return proposals.proposal_boxes.tensor
-
-    def pool(self, maps: Maps, boxes: Tensor) -> Tensor:
-        """What the classifier sees [n, feature_size] of one image's `boxes` [n, 4] in pixels."""
-        crops = self._pooler([maps[level] for level in self._levels], [Boxes(boxes)])
-        with self.runtime.autocast():
-            features = self._head(crops)
-        return (
-            features.mean((2, 3), dtype=torch.float32) if self._c4 else features.float().flatten(1)
-        )
+    def __call__(self, pixels: Tensor, boxes: Sequence[Tensor] | None = None) -> list[Pooled]:
+        """Pool `pixels` [batch, 3, h, w] at each image's `boxes`, or else at the RPN's."""
+        tensors = {"pixels": pixels.permute(0, 2, 3, 1).round().byte().cpu()}
+        counts = None
+        if boxes is not None:
+            tensors["boxes"], counts = torch.cat(list(boxes)).cpu(), list(map(len, boxes))
+        reply = self._child.call("regions", tensors, counts=counts)
+        images = reply.tensors["regions"].to(pixels.device).split(reply.fields["counts"])
+        return [Pooled(rows[:, :4], rows[:, 4:].contiguous()) for rows in images]

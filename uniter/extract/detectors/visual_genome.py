@@ -2,12 +2,6 @@
 
 from pathlib import Path
 
-import torch.nn.functional as F
-from detectron2.config import CfgNode
-from detectron2.modeling import GeneralizedRCNN
-from detectron2.modeling.backbone.resnet import BasicStem
-from torch import Tensor
-
 from uniter.extract.detectors.faster_rcnn import FasterRcnn
 from uniter.extract.runtime import Runtime
 
@@ -26,14 +20,10 @@ CONFIG = {
 ATTRIBUTE_HEAD = ("cls_embedding", "fc_attr", "attr_score")
 
 
-class CaffeStem(BasicStem):
-    def forward(self, pixels: Tensor) -> Tensor:
-        return F.max_pool2d(self.conv1(pixels).relu_(), 3, stride=2, ceil_mode=True)
-
-
 class VisualGenome(FasterRcnn):
     """An R101-C4 for 1,600 classes, with weights in the layout of py-bottom-up-attention."""
 
+    variant = "bottom-up"
     unused_weights = tuple(f"roi_heads.box_predictor.{layer}." for layer in ATTRIBUTE_HEAD)
 
     def __init__(
@@ -42,13 +32,3 @@ class VisualGenome(FasterRcnn):
         super().__init__(CONFIG, weights, image_size, runtime)
         del self.identity["config"]
         self.identity["name"] = "visual-genome"
-
-    def build(self, cfg: CfgNode) -> GeneralizedRCNN:
-        """No weight changes shape here, so a stock model would load them and be silently wrong."""
-        model = super().build(cfg)
-        model.backbone.stem = CaffeStem(norm=cfg.MODEL.RESNETS.NORM)
-        res5 = model.roi_heads.res5
-        res5[0].conv1.stride = res5[0].shortcut.stride = (1, 1)
-        for block in res5:
-            block.conv2.dilation = block.conv2.padding = (2, 2)
-        return model

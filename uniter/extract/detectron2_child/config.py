@@ -7,11 +7,8 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import yaml
 from detectron2.config import CfgNode, get_cfg
 from detectron2.utils.file_io import PathManager
-
-from uniter.errors import UniterError
 
 # Or iopath's broken telemetry prints a traceback when the first config is opened.
 PathManager.set_logging(False)
@@ -28,23 +25,31 @@ RECORDED = ("MODEL.", "INPUT.FORMAT", "INPUT.MIN_SIZE_TEST", "INPUT.MAX_SIZE_TES
 NOT_RECORDED = ("MODEL.WEIGHTS", "MODEL.DEVICE")
 
 
-def read_config(source: Path | str | Mapping[str, Any]) -> CfgNode:
-    """From a YAML file, a name in the model zoo, or changes to the defaults by dotted key."""
+class UnusableError(Exception):
+    """The message is meant for users, and names the remedy."""
+
+
+def read_config(source: str | Mapping[str, Any]) -> CfgNode:
+    """Read a YAML file, a name in the model zoo, or changes to the defaults by dotted key."""
     config = get_cfg()
     try:
         if isinstance(source, Mapping):
             config.merge_from_list(list(chain.from_iterable(source.items())))
         else:
             config.merge_from_file(str(_find(source)), allow_unsafe=False)
-    except (AssertionError, KeyError, TypeError, ValueError, yaml.YAMLError) as error:
-        raise UniterError(
+    except UnusableError:
+        raise
+    except Exception as error:  # yacs asserts, and YAML has errors of its own.
+        raise UnusableError(
             f"Cannot use the detectron2 config {source}: {error}. "
             "Give plain YAML with the keys of stock detectron2."
         ) from error
     values = dict(_flatten(config))
     for key, choices in SUPPORTED.items():
         if values[key] not in choices:
-            raise UniterError(f"{source} sets {key} to {values[key]}. Use {' or '.join(choices)}.")
+            raise UnusableError(
+                f"{source} sets {key} to {values[key]}. Use {' or '.join(choices)}."
+            )
     config.MODEL.DEVICE = "cpu"
     return config
 
@@ -59,11 +64,11 @@ def changes(config: CfgNode) -> dict[str, Any]:
     }
 
 
-def _find(source: Path | str) -> Path:
+def _find(source: str) -> Path:
     for path in (Path(source), MODEL_ZOO / source):
         if path.is_file():
             return path
-    raise FileNotFoundError(f"The config {source} is neither a file nor in {MODEL_ZOO}.")
+    raise UnusableError(f"The config {source} is neither a file nor in {MODEL_ZOO}.")
 
 
 def _flatten(node: CfgNode, prefix: str = "") -> Iterator[tuple[str, Any]]:
