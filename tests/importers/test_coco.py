@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -38,6 +39,20 @@ def test_split_comes_from_the_file_name(write, imported, name, split):
 def test_bad_files(write, refused, content, message):
     write("a.json", content)
     assert message in refused("coco", "a.json")
+
+
+def test_vizwiz_flags_and_flawed_annotations_are_counted(write_json, imported, capsys):
+    sound = {"image_id": 1, "caption": "A dog.", "is_rejected": False, "is_precanned": False}
+    changes = [{"is_rejected": True}, {"is_precanned": True}, {"caption": ""}, {"image_id": 7}]
+    changes += [{"image_id": 2}, {}]
+    images = [{"id": id_, "file_name": f"{n}.jpg"} for n, id_ in enumerate([1, 2, 2])]
+    annotations = [sound | {"id": n} | change for n, change in enumerate(changes)]
+    write_json("a.json", {"images": images, "annotations": annotations})
+    assert imported("coco", "a.json")["id"] == ["5"]
+    out, err = capsys.readouterr()
+    for count, reason in [(1, "rejected"), (1, "precanned"), (3, "flawed")]:
+        assert re.search(f"Left out {count} .*{reason}", out)
+    assert "annotations[2]: the caption is empty" in err
 
 
 def test_real_coco(real_data, imported):

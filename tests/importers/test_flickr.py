@@ -32,9 +32,29 @@ def test_official_lists_are_the_default(write, imported, capsys):
         ("4.jpg#0\t", "the caption is empty"),
     ],
 )
-def test_bad_lines(write, refused, line, message):
-    write("a.token", TOKENS + line)
-    assert f"a.token, line 5: {message}" in refused("flickr", "a.token")
+def test_a_bad_line_is_named_and_left_out(write, imported, capsys, line, message):
+    write("a.token", f"{TOKENS}{line}\n5.jpg#0\tA pig")
+    assert len(imported("flickr", "a.token")["id"]) == 4
+    out, err = capsys.readouterr()
+    assert f"a.token, line 5: {message}" in err and "5 examples: 4 written, 1 left out" in out
+
+
+@pytest.mark.parametrize("delimiter", "\t,;")
+@pytest.mark.parametrize("title", ["", "image\tcaption\n", "Set #2\t\n\nimage#n\tcaption\n"])
+def test_titles_and_delimiters(write, imported, capsys, title, delimiter):
+    write("a.txt", f"{title}1.png#0\tA square\n1.png#1\tA red box\n".replace("\t", delimiter))
+    assert imported("flickr", "a.txt")["text"] == ["A square", "A red box"]
+    assert ("before the first caption" in capsys.readouterr().out) == bool(title)
+
+
+def test_a_code_page(tmp_path, imported):
+    (tmp_path / "a.txt").write_text("1.png#0\tA café", encoding="cp1252")
+    assert imported("flickr", tmp_path / "a.txt", "--encoding", "cp1252")["text"] == ["A café"]
+
+
+def test_a_plain_table_is_sent_to_its_format(write, refused):
+    write("a.txt", "image,caption\n1.png,A #1 fan\n")
+    assert "uniter import captions" in refused("flickr", "a.txt")
 
 
 def test_real_flickr8k(real_data, imported):

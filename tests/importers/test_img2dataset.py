@@ -28,8 +28,9 @@ def test_images_have_the_keys_that_extraction_gives(shard, imported, tmp_path, c
     assert table["text"] == ["A café", "A cat"]
     with open_images([tmp_path]) as images:
         assert table["images"] == [[image.key] for image in images[:2]]
-    assert (
-        "no caption: 1\nSamples left out because they have no image: 1" in capsys.readouterr().out
+    summary = capsys.readouterr().out
+    assert all(
+        f"1 examples because they have no {part}" in summary for part in ("caption", "image")
     )
 
 
@@ -67,7 +68,8 @@ def test_dotted_names(shard, imported, capsys):
     assert table["id"] == table["text"] == list(pairs)
     assert table["images"] == [[image] for image, _ in pairs.values()]
     summary = capsys.readouterr().out
-    assert "no caption: 4" in summary and "no image: 2" in summary
+    assert "4 examples because they have no caption" in summary
+    assert "2 examples because they have no image" in summary
 
 
 def test_sidecars_and_a_garbled_caption_do_not_block_the_rest(shard, imported, capsys):
@@ -75,7 +77,7 @@ def test_sidecars_and_a_garbled_caption_do_not_block_the_rest(shard, imported, c
     path = shard("0.tar", sidecars | SAMPLE | {"1.jpg": b"", "1.txt": b"\xe9"})
     assert imported("img2dataset", path)["text"] == ["A café"]
     out, err = capsys.readouterr()
-    assert "flawed: 1" in out and "have no" not in out and "1.txt is not UTF-8" in err
+    assert "1 written, 1 left out" in out and "1.txt is not UTF-8" in err
 
 
 def test_a_member_that_was_added_again_replaces_the_first(shard, imported, caplog):

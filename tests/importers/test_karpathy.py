@@ -12,6 +12,15 @@ def test_restval_trains(write_json, imported):
     }
 
 
+def test_an_empty_sentence_does_not_block_the_rest(write_json, imported, capsys):
+    sentences = [{"raw": raw, "sentid": n} for n, raw in enumerate(["", "A dog."])]
+    write_json(
+        "a.json", {"images": [{"filename": "1.jpg", "split": "val", "sentences": sentences}]}
+    )
+    assert imported("karpathy", "a.json")["id"] == ["1"]
+    assert "1 written, 1 left out" in capsys.readouterr().out
+
+
 def test_ids_that_repeat_across_sources_and_their_remedy(write_json, imported, refused):
     image = {"filename": "1.jpg", "split": "val", "sentences": [{"raw": "A", "sentid": 5}]}
     write_json("a.json", {"images": [image]})

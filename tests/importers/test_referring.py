@@ -69,7 +69,7 @@ def test_refcoco(instances, imported, true_boxes, capsys, python):
         "height": [48],
     }
     assert true_boxes("5.jpg", 64, 48) == [[9, 9, 10, 10], [1, 2, 4, 6.5], [7, 7, 9, 9]]
-    assert "left out because they are empty: 1" in capsys.readouterr().out
+    assert "1 examples because their expression is empty" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

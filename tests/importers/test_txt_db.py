@@ -132,8 +132,8 @@ def test_training_reads_the_ids_that_the_database_holds(database, table, tmp_pat
 
 @pytest.mark.parametrize("ids", [[7, 5], [5, 7, 7, 3], [5, 99], [-1]])
 def test_ids_that_no_text_gives_are_refused(database, table, ids):
-    with pytest.raises(UniterError, match=r"some_val\.db, key '1': no text tokenises to its ids"):
-        table("txt-db", database(CAPTION, CAPTION | {"input_ids": ids}))
+    with pytest.raises(UniterError, match=r"some_val\.db, key '0': no text tokenises to its ids"):
+        table("txt-db", database(CAPTION | {"input_ids": ids}))
 
 
 def test_the_tokenizer_is_the_one_that_meta_names(database, table, downloads, monkeypatch):
@@ -204,7 +204,7 @@ def test_vcr(database, table):
     assert found["rationale_choices"][0][:2] == ["dog", "a"]
     assert (found["answer_label"], found["rationale_label"]) == ([0, None], [3, None])
     with pytest.raises(UniterError, match="3 rationales, not 4"):
-        table("txt-db-vcr", database(record | {"input_ids_rs": [[5]] * 3}))
+        table("txt-db-vcr", database(record | {"input_ids_rs": [[5]] * 3}, name="other.db"))
 
 
 @pytest.mark.parametrize("boxes", ["coco_gt", "det_coco"])
@@ -233,9 +233,9 @@ def test_the_wrong_kind_names_the_right_one(database, table, right):
 @pytest.mark.parametrize(
     "bad", [b"text", pack(CAPTION)[:-6], pack([1]), {"img_fname": "a"}, CAPTION | {"input_ids": 5}]
 )
-def test_a_bad_record_is_named(database, table, bad):
-    with pytest.raises(UniterError, match="key '1' cannot be read"):
-        table("txt-db", database(CAPTION, bad))
+def test_a_bad_record_is_named_and_left_out(database, table, caplog, bad):
+    assert len(table("txt-db", database(CAPTION, bad, CAPTION))["id"]) == 2
+    assert "key '1' cannot be read" in caplog.text
 
 
 def test_a_database_with_a_blank_page_and_an_absent_one(database, table, tmp_path):

@@ -8,7 +8,14 @@ def test_regions(write_json, imported, capsys):
         "images": [["1.jpg"], ["2.jpg"]],
         "split": ["train"] * 2,
     }
-    assert "phrase is empty: 1" in capsys.readouterr().out
+    assert "1 examples because their phrase is empty" in capsys.readouterr().out
+
+
+def test_flawed_records_do_not_block_the_rest(write_json, imported, capsys):
+    regions = [{"region_id": 5}, {"region_id": 6, "phrase": "a van"}]
+    write_json("a.json", [{"id": 1}, {"id": 2, "regions": regions}])
+    assert imported("visual-genome", "a.json")["id"] == ["6"]
+    assert "1 written, 2 left out" in capsys.readouterr().out
 
 
 def test_another_of_its_files(write_json, refused):

@@ -71,7 +71,10 @@ def test_several_sources(write_json, imported, capsys):
     ("files", "message"),
     [
         ([annotations(1)], "Give its questions file"),
-        ([questions(1), annotations(1, 1)], "annotations[1]: question 1 has answers already"),
+        (
+            [questions(1), annotations(1), {"annotations": [{"question_id": 1, "answers": []}]}],
+            "annotations[0]: question 1 has answers already",
+        ),
         ([questions(1), questions(1)], "import each source to its own folder"),
         ([{"images": []}], "lists no questions or annotations"),
         ([{"questions": [{"question_id": 1}]}], "questions[0] has no 'question'"),

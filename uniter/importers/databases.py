@@ -55,7 +55,7 @@ def decoding(place: str) -> Iterator[None]:
     try:
         yield
     except UniterError as error:
-        raise UniterError(f"{place}: {error}") from error
+        raise type(error)(f"{place}: {error}") from error
     except _DECODING_ERRORS as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UniterError(

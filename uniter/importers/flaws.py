@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from uniter.errors import UniterError
+from uniter.importers.format import LeftOut
 
 logger = logging.getLogger(__name__)
 
@@ -11,10 +12,15 @@ logger = logging.getLogger(__name__)
 MAX_FLAWS, MAX_SHARE = 20, 0.1
 
 
+class SourceError(UniterError):
+    """A problem that shows in one record, but puts its whole source in doubt."""
+
+
 class Flaws:
     """The flawed records of one source. Read each record in `with flaws:`, then call `report`.
 
-    A `UniterError` in the block leaves that record out, unless such errors are the rule.
+    A `UniterError` in the block leaves that record out, unless it is a `SourceError` or such errors
+    are the rule.
     """
 
     def __init__(self, source: Path) -> None:
@@ -26,13 +32,13 @@ class Flaws:
         self._records += 1
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> bool:
-        if not isinstance(error, UniterError):
+        if not isinstance(error, UniterError) or isinstance(error, SourceError):
             return False
         self._flawed += 1
         if len(self._first_errors) < MAX_FLAWS:
             self._first_errors.append(error)
         if self._flawed > MAX_FLAWS + MAX_SHARE * self._records:
-            raise UniterError(
+            raise SourceError(
                 f"{self._flawed:,} of the first {self._records:,} records of {self._source} are "
                 f"flawed, which is too many to leave out. {self._first_errors[0]}"
             ) from error
@@ -48,6 +54,6 @@ class Flaws:
             logger.warning("Left out %s more flawed records of %s.", f"{unnamed:,}", self._source)
         return self._flawed
 
-    def notes(self) -> list[str]:
-        """Call `report`, and return a note for an import's summary about each flaw."""
-        return ["Records left out because they are flawed"] * self.report()
+    def left_out(self) -> list[LeftOut]:
+        """Call `report`, and return what an importer yields for the flawed records."""
+        return [LeftOut("their record is flawed")] * self.report()

@@ -7,17 +7,17 @@ from pathlib import Path
 
 from uniter.errors import UniterError
 from uniter.importers.flaws import Flaws
-from uniter.importers.format import Example, Format, Note
+from uniter.importers.format import Example, Format, LeftOut
 from uniter.importers.tar_shards import tar_members
 
 IMAGE_SUFFIXES = set("jpg jpeg jfif png webp avif heic heif gif bmp tif tiff ppm pgm".split())
-NO_CAPTION = "Samples left out because they have no caption"
-NO_IMAGE = "Samples left out because they have no image"
+NO_CAPTION = LeftOut("they have no caption")
+NO_IMAGE = LeftOut("they have no image")
 
 _DOT_IN_FILE_NAME = re.compile(r"\.(?!.*/)")
 
 
-def read(path: Path, _: Mapping[str, str]) -> Iterator[Example | Note]:
+def read(path: Path, _: Mapping[str, str]) -> Iterator[Example | LeftOut]:
     shards = sorted(path.rglob("[!.]*.tar")) if path.is_dir() else [path]
     if not shards:
         raise UniterError(
@@ -26,10 +26,10 @@ def read(path: Path, _: Mapping[str, str]) -> Iterator[Example | Note]:
     flaws = Flaws(path)
     for shard in shards:
         yield from _read_shard(shard, flaws)
-    yield from flaws.notes()
+    yield from flaws.left_out()
 
 
-def _read_shard(path: Path, flaws: Flaws) -> Iterator[Example | Note]:
+def _read_shard(path: Path, flaws: Flaws) -> Iterator[Example | LeftOut]:
     members = tar_members(path)
     images = [name for name in members if name.rpartition(".")[2].lower() in IMAGE_SUFFIXES]
     captions = [name for name in members if name.lower().endswith(".txt")]

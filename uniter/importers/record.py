@@ -1,12 +1,10 @@
 """An object in a JSON file, whose values are checked as they are read."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from uniter.data.tables import Row
 from uniter.errors import UniterError
-
-Value = TypeVar("Value")
 
 
 class Record(Row):

@@ -8,24 +8,29 @@ from typing import NoReturn
 
 from uniter.data.text_files import open_source
 from uniter.errors import UniterError
-from uniter.importers.coco import read_annotations
-from uniter.importers.format import Example, Format, Note
+from uniter.importers.coco import CocoImages, name_and_size
+from uniter.importers.flaws import Flaws
+from uniter.importers.format import Example, Format, LeftOut
+from uniter.importers.json_arrays import read_array
 from uniter.importers.record import Record
 from uniter.importers.referring import TARGETS
 
 
-def read(path: Path, _: Mapping[str, str]) -> Iterator[Example | Note]:
+def read(path: Path, _: Mapping[str, str]) -> Iterator[Example | LeftOut]:
     refs, instances = _read_refs(path), path.with_name("instances.json")
-    objects = _read_objects(instances)
+    objects, flaws = _read_objects(instances), Flaws(path)
     for ref in refs:
-        if (id_ := ref.text("ann_id")) not in objects:
-            raise ref.error(f"{instances} has no annotation {id_}. Use the one of this data set.")
-        for sentence in ref.records("sentences"):
-            if sentence.is_empty("sent"):
-                yield "Expressions left out because they are empty"
-                continue
-            said = {"id": sentence.text("sent_id"), "text": sentence.text("sent")}
-            yield objects[id_] | said | {"split": ref.text("split")}
+        with flaws:
+            if (id_ := ref.text("ann_id")) not in objects:
+                raise ref.error(f"{instances} has no annotation {id_}. Use this data set's.")
+            shared = objects[id_] | {"split": ref.text("split")}
+            for sentence in ref.records("sentences"):
+                with flaws:
+                    if sentence.is_empty("sent"):
+                        yield LeftOut("their expression is empty")
+                        continue
+                    yield shared | {"id": sentence.text("sent_id"), "text": sentence.text("sent")}
+    yield from flaws.left_out()
 
 
 class _DataUnpickler(pickle.Unpickler):
@@ -50,16 +55,16 @@ def _read_refs(path: Path) -> list[Record]:
 def _read_objects(path: Path) -> dict[str, Example]:
     """By annotation id, all of an example that does not depend on its expression."""
     objects, true_boxes = {}, defaultdict[str, list[list[float]]](list)
-    for note, image in read_annotations(path, _image):
-        x, y, width, height = box = note.numbers("bbox", 4)
-        (boxes := true_boxes[image["images"][0]]).append([x, y, x + width, y + height])
-        objects[note.text("id")] = image | {"box": box, "true_boxes": boxes}
+    images, flaws = CocoImages(path, name_and_size), Flaws(path)
+    for annotation in read_array(path, "annotations"):
+        with flaws:
+            id_, (name, size) = annotation.text("id"), images.of(annotation)
+            x, y, width, height = box = annotation.numbers("bbox", 4)
+            (boxes := true_boxes[name]).append([x, y, x + width, y + height])
+            image = {"images": [name], "width": size[0], "height": size[1]}
+            objects[id_] = image | {"box": box, "true_boxes": boxes}
+    flaws.report()
     return objects
-
-
-def _image(image: Record) -> Example:
-    size = {side: image.integer(side, least=1) for side in ("width", "height")}
-    return {"images": [image.text("file_name")]} | size
 
 
 FORMAT = Format(read, TARGETS)

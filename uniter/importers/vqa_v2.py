@@ -1,25 +1,28 @@
 """The official VQA questions files, joined with their annotations files."""
 
 import logging
+import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from uniter.errors import UniterError
 from uniter.importers import vqa
-from uniter.importers.format import Example, Format, split_in
+from uniter.importers.flaws import Flaws, SourceError
+from uniter.importers.format import Example, Format, LeftOut, Note, split_in
 from uniter.importers.json_arrays import first_key, read_array, read_value
 from uniter.importers.record import Record
 
 logger = logging.getLogger(__name__)
 
 COCO_FOLDERS = {"train": "train2014", "val": "val2014", "test": "test2015", "test-dev": "test2015"}
+ABSTRACT_SCENES = "abstract_v002"
 
 # By question id: the answers, and their type.
 _Answers = dict[str, tuple[tuple[str, ...], str | None]]
 
 
-def read(first: Path, _: Mapping[str, str], *others: Path) -> Iterator[Example]:
+def read(first: Path, _: Mapping[str, str], *others: Path) -> Iterator[Example | LeftOut | Note]:
     kinds = {path: first_key(path, ("questions", "annotations")) for path in (first, *others)}
     questions = [path for path, kind in kinds.items() if kind == "questions"]
     if not questions:
@@ -29,7 +32,9 @@ def read(first: Path, _: Mapping[str, str], *others: Path) -> Iterator[Example]:
         if not any(map(path.samefile, annotations)):
             logger.info("Reading the answers in %s.", path)
             annotations.append(path)
-    answers = _read_answers(annotations)
+    answers: _Answers = {}
+    for path in annotations:
+        yield from _read_answers(path, answers)
     for path in questions:
         yield from _read_questions(path, answers)
     if answers:
@@ -38,20 +43,26 @@ def read(first: Path, _: Mapping[str, str], *others: Path) -> Iterator[Example]:
 
 
 def _annotations_beside(questions: Path) -> Path | None:
-    name = questions.name.removesuffix(".gz").replace("OpenEnded_", "")
+    name = re.sub("OpenEnded_|MultipleChoice_", "", questions.name.removesuffix(".gz"))
     name = name.replace("questions", "annotations")
     paths = (questions.with_name(name + suffix) for suffix in ("", ".gz"))
     return next((path for path in paths if "annotations" in name and path.is_file()), None)
 
 
-def _read_answers(paths: Iterable[Path]) -> _Answers:
-    answers: _Answers = {}
-    for note in (note for path in paths for note in read_array(path, "annotations")):
-        if (id_ := note.text("question_id")) in answers:
-            raise note.error(f"question {id_} has answers already. Give them once.")
-        given = tuple(map(_answer, note.records("answers")))
-        answers[id_] = given, note.text("answer_type") if note.has("answer_type") else None
-    return answers
+def _read_answers(path: Path, answers: _Answers) -> list[Note]:
+    """Add a file's answers to `answers`."""
+    flaws = Flaws(path)
+    for annotation in read_array(path, "annotations"):
+        with flaws:
+            votes = tuple(map(_answer, annotation.records("answers")))
+            kind = annotation.text("answer_type") if annotation.has("answer_type") else None
+            id_ = annotation.text("question_id")
+            if answers.setdefault(id_, (votes, kind)) != (votes, kind):
+                raise SourceError(
+                    f"{annotation.place}: question {id_} has answers already, which differ. "
+                    "Import each data set to its own folder."
+                )
+    return ["Annotations left out because they are flawed"] * flaws.report()
 
 
 def _answer(vote: Record) -> str:
@@ -59,21 +70,36 @@ def _answer(vote: Record) -> str:
     return "" if vote.is_empty("answer") else sys.intern(vote.text("answer"))
 
 
-def _read_questions(path: Path, answers: _Answers) -> Iterator[Example]:
+def _read_questions(path: Path, answers: _Answers) -> Iterator[Example | LeftOut]:
     """Takes the answers that it uses out of `answers`."""
-    split_of_file = _split(str(read_value(path, "data_subtype"))) or _split(path.name)
+    subtype = read_value(path, "data_subtype")
+    split_of_file = _split(str(subtype)) or _split(path.name)
+    # Looking for a key that a file lacks costs a pass over all of it.
+    data_type = subtype and read_value(path, "data_type")
+    is_abstract = ABSTRACT_SCENES in str(data_type or path.name)
+    flaws = Flaws(path)
     for question in read_array(path, "questions"):
-        split = _split(question.text("split")) if question.has("split") else split_of_file
-        prefix = f"COCO_{COCO_FOLDERS[split]}_" if split else ""
-        given, kind = answers.pop(id_ := question.text("question_id"), ((), None))
-        yield {
-            "id": id_,
-            "text": question.text("question"),
-            "images": [f"{prefix}{question.integer('image_id'):012d}.jpg"],
-            "split": split or "train",
-            "answers": given or None,
-            "answer_type": kind,
-        }
+        with flaws:
+            split = _split(question.text("split")) if question.has("split") else split_of_file
+            votes, kind = answers.pop(id_ := question.text("question_id"), ((), None))
+            yield {
+                "id": id_,
+                "text": question.text("question"),
+                "images": [_image_name(question.integer("image_id"), split, is_abstract)],
+                "split": split or "train",
+                "answers": votes or None,
+                "answer_type": kind,
+            }
+    yield from flaws.left_out()
+
+
+def _image_name(number: int, split: str | None, is_abstract: bool) -> str:
+    if is_abstract:
+        # The balanced scenes of 2017 have 2015 in their names too.
+        prefix = f"{ABSTRACT_SCENES}_{split.removesuffix('-dev')}2015_" if split else ""
+        return f"{prefix}{number:012d}.png"
+    prefix = f"COCO_{COCO_FOLDERS[split]}_" if split else ""
+    return f"{prefix}{number:012d}.jpg"
 
 
 def _split(name: str) -> str | None:

@@ -19,7 +19,7 @@ from uniter.importers.features.bottom_up_tsv import open_tsv
 from uniter.importers.features.img_db import open_img_db
 from uniter.importers.features.npz import open_npz
 from uniter.importers.features.source import FeatureFormat, Image
-from uniter.importers.flaws import MAX_FLAWS, Flaws
+from uniter.importers.flaws import MAX_FLAWS, Flaws, SourceError
 
 FEATURE_FORMATS: dict[str, FeatureFormat] = {
     "img-db": open_img_db,
@@ -107,20 +107,13 @@ class _Importer:
     def add_all(self, path: Path, images: Iterable[Image]) -> None:
         flaws, manifest = Flaws(path), self._writer.manifest
         for image in images:
-            # Another kind of boxes, or another data set, is no flaw of one record.
+            # Another kind of boxes is no flaw of one record.
             self.check_fits(image.place, manifest.model_copy(update={"settings": image.settings}))
-            other = None
             with flaws:
-                other = self._add(path, image)
-            if other:
-                raise UniterError(
-                    f"{image.place}: {self._writer.folder} already has an image {image.key!r}, "
-                    f"with other {other}. Import each set of features into its own folder."
-                )
+                self._add(path, image)
         self.summary.flawed += flaws.report()
 
-    def _add(self, path: Path, image: Image) -> str | None:
-        """Store or count an image, or name the arrays in which it contradicts the store."""
+    def _add(self, path: Path, image: Image) -> None:
         with decoding(image.place):
             regions = image.decode()
             manifest, found = _manifest(image, regions), _checksums(regions)
@@ -134,14 +127,19 @@ class _Importer:
         elif found.boxes != stored.boxes:
             if met_in == path:
                 raise UniterError(f"{image.place} repeats {image.key!r}, with other boxes.")
-            return "boxes"
+            raise self._other_image(image, "boxes")
         # An image that a download has twice was extracted twice, and may be rounded otherwise.
         elif found.features != stored.features and not met_in:
-            return "features"
+            raise self._other_image(image, "features")
         else:
             self.summary.already_stored += 1
         self._sources.setdefault(image.key, path)
-        return None
+
+    def _other_image(self, image: Image, arrays: str) -> SourceError:
+        return SourceError(
+            f"{image.place}: {self._writer.folder} already has an image {image.key!r}, "
+            f"with other {arrays}. Import each set of features into its own folder."
+        )
 
 
 class _Checksums(NamedTuple):

@@ -8,6 +8,7 @@ import pyarrow as pa
 from uniter.errors import UniterError
 from uniter.files import read_json
 from uniter.importers.databases import decoding
+from uniter.importers.flaws import SourceError
 from uniter.importers.format import Example
 from uniter.importers.txt_db.reader import Reader, Record
 
@@ -44,7 +45,7 @@ class Vqa(Reader):
                 with decoding(str(file)):
                     names = {number: name for name, number in read_json(file).items()}
                     return [names[number] for number in range(len(names))]
-        raise UniterError(
+        raise SourceError(
             "its answers are numbers, and no ans2label.json names them. Copy that file from the "
             f"original UNITER's utils folder into {self.folder} or {self.folder.parent}."
         )
@@ -110,7 +111,7 @@ class RefCoco(Reader):
     def _sizes(self) -> dict[int, Example]:
         file = self.folder / "images.json"
         if not file.is_file():
-            raise UniterError(f"its image's size is in {file}, which is missing. Copy it there.")
+            raise SourceError(f"its image's size is in {file}, which is missing. Copy it there.")
         with decoding(str(file)):
             return {
                 image["id"]: {side: int(image[side]) for side in ("width", "height")}
@@ -120,7 +121,7 @@ class RefCoco(Reader):
 
 def _label(labels: list[Any], number: int) -> Any:
     if number not in range(len(labels)):
-        raise UniterError(
+        raise SourceError(
             f"it has the label {number}, and there are only 0 to {len(labels) - 1}. "
             "Check the format, and any ans2label.json."
         )

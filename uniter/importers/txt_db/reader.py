@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from uniter.errors import UniterError
 from uniter.importers.databases import decoding, open_database
-from uniter.importers.format import Example, Format
+from uniter.importers.flaws import Flaws
+from uniter.importers.format import Example, Format, LeftOut
 from uniter.importers.txt_db.wordpieces import Detokeniser
 
 Record = dict[str, Any]
@@ -44,14 +45,15 @@ class Reader(ABC):
         return Format(cls.read, cls.targets)
 
     @classmethod
-    def read(cls, folder: Path, _: Mapping[str, str]) -> Iterator[Example]:
+    def read(cls, folder: Path, _: Mapping[str, str]) -> Iterator[Example | LeftOut]:
         with open_database(folder) as (_total, records):
             reader = cls(folder)
-            split = _split(reader.folder.name)
+            split, flaws = _split(reader.folder.name), Flaws(folder)
             for key, value in records:
-                with decoding(f"{folder}, key {key!r}"):
+                with flaws, decoding(f"{folder}, key {key!r}"):
                     example = reader.example(key, msgpack.unpackb(lz4.frame.decompress(value)))
-                yield example | {"split": split}
+                    yield example | {"split": split}
+        yield from flaws.left_out()
 
     def example(self, key: str, record: Record) -> Example:
         if self.name not in (fitting := _fitting_formats(record)):
