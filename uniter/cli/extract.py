@@ -4,6 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
+from uniter.cli.tables import add_encoding_argument
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
@@ -24,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("boxes")
     either = group.add_mutually_exclusive_group().add_argument
     either("--num-boxes", type=box_count, default="10-100", metavar="N[-M]", help="default: 10-100")
-    either("--boxes", type=Path, metavar="FILE", help="your own: COCO JSON, JSONL, CSV or TSV")
+    either("--boxes", type=Path, metavar="FILE", help="your own: COCO JSON, or any table")
     add = group.add_argument
     add("--threshold", type=float, default=0.2, metavar="P", help="confidence (default: 0.2)")
     add(
@@ -34,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=HEADING",
         help="the table's heading for image, x1, y1, x2 or y2",
     )
+    add_encoding_argument(group)
 
     add = parser.add_argument_group("running").add_argument
     add("--batch-size", type=int, default=8, metavar="N", help="default: 8")
@@ -62,8 +65,9 @@ def run(arguments: argparse.Namespace) -> None:
     from uniter.extract import BoxRule, Runtime, SuppliedBoxes, build_detector, extract
 
     min_boxes, max_boxes = arguments.num_boxes
+    columns = dict(column.partition("=")[::2] for column in arguments.column)
     boxes = (
-        SuppliedBoxes(arguments.boxes, dict(c.partition("=")[::2] for c in arguments.column))
+        SuppliedBoxes(arguments.boxes, columns, arguments.encoding)
         if arguments.boxes
         else BoxRule(min_boxes, max_boxes, arguments.threshold)
     )
@@ -77,3 +81,5 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.images, arguments.out, detector, boxes, arguments.batch_size, *arguments.part
     )
     print(summary)
+    if isinstance(boxes, SuppliedBoxes):
+        print(boxes.summary())

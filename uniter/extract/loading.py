@@ -28,11 +28,19 @@ def load_images(
     files: Sequence[SourceFile],
     resize: Callable[[Image.Image], Resized],
     on_unreadable: Callable[[SourceFile, BaseException], None],
+    check_size: Callable[[str, int, int], None] | None = None,
 ) -> Iterator[tuple[str, Resized]]:
-    """The key and pixels of each readable image, in order."""
+    """Yield the key and pixels of each readable image, in order.
+
+    Args:
+        check_size: given a key, width and height, raises if the image is to count as unreadable.
+    """
 
     def load(file: SourceFile) -> Resized:
-        return load_image(file.read(), resize)
+        image = load_image(file.read(), resize)
+        if check_size:
+            check_size(file.key, image.width, image.height)
+        return image
 
     for file, future in zip(files, map_ahead(load, files), strict=True):
         if error := future.exception():

@@ -1,8 +1,7 @@
 """Boxes that the user supplies, in a COCO instances file or a table with a row for each box."""
 
 import logging
-import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +11,15 @@ from numpy.typing import ArrayLike
 
 from uniter.data.image_keys import match_keys
 from uniter.data.store.format import MAX_REGIONS
-from uniter.data.tables import Column, read_table
+from uniter.data.tables import Column, Row, open_table
 from uniter.errors import UniterError
-from uniter.files import read_json, sha256
+from uniter.extract.images import decode_reduced
+from uniter.extract.loading import map_ahead
+from uniter.extract.sources import SourceFile
+from uniter.files import sha256
+from uniter.importers.coco import CocoImages, is_coco, name_and_size
+from uniter.importers.flaws import Flaws
+from uniter.importers.json_arrays import read_array
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +30,8 @@ CORNERS = (
     Column("x2", ("xmax", "right")),
     Column("y2", ("ymax", "bottom")),
 )
+# How many photos `check_sample` reads, and how many of them may have boxes outside by chance.
+SAMPLE_SIZE, MAX_MISFITS, MAX_MISFIT_SHARE = 32, 2, 0.25
 
 
 def normalise_boxes(boxes: ArrayLike, width: int, height: int) -> np.ndarray:
@@ -41,13 +48,26 @@ def normalise_boxes(boxes: ArrayLike, width: int, height: int) -> np.ndarray:
         raise UniterError(wanted)
     if corners.max() <= 1:
         raise UniterError("No box is larger than a pixel. Give pixels, not fractions.")
-    if _lie_outside(corners, width, height):
-        raise UniterError(f"A box lies outside its image, which is {width}x{height}. Correct it.")
+    if _lie_outside(corners, width, height).all():
+        raise UniterError(
+            f"Every box lies outside its image, which is {width}x{height}. Correct it."
+        )
+    _warn_of_outside(corners, "the image", width, height)
     return _clipped(corners, width, height)
 
 
-def _lie_outside(corners: np.ndarray, width: int, height: int) -> bool:
-    return bool((corners[:, :2] > (width, height)).any() or (corners[:, 2:] < 0).any())
+def _lie_outside(corners: np.ndarray, width: int, height: int) -> np.ndarray:
+    return (corners[:, :2] > (width, height)).any(1) | (corners[:, 2:] < 0).any(1)
+
+
+def _warn_of_outside(corners: np.ndarray, name: str, width: int, height: int) -> int:
+    """Warn of the boxes that lie outside, and return their number."""
+    if len(outside := corners[_lie_outside(corners, width, height)]):
+        message = "%d of the %d boxes of %s (%dx%d) lie outside it and are clipped to its edge: %s"
+        logger.warning(
+            message, len(outside), len(corners), name, width, height, outside[0].tolist()
+        )
+    return len(outside)
 
 
 def _clipped(corners: np.ndarray, width: int, height: int) -> np.ndarray:
@@ -62,18 +82,23 @@ class SuppliedBoxes:
 
     Args:
         columns: a table's own headings, such as `{"image": "photo"}`.
+        encoding: of a text table without a byte order mark.
     """
 
-    def __init__(self, path: Path | str, columns: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, path: Path | str, columns: Mapping[str, str] | None = None, encoding: str = "utf-8"
+    ) -> None:
         self.path = Path(path)
         self._boxes: dict[str, list[list[float]]] = {}
         self._sizes: dict[str, tuple[int, int]] = {}
         self._names: dict[str, str] = {}
-        if self.path.suffix.lower() == ".json":
+        self._outside: dict[str, int] = {}
+        self._flawed = 0
+        if is_coco(self.path):
             self._read_coco()
         else:
-            for number, row in read_table(self.path, (IMAGE, *CORNERS), columns):
-                self._add(f"line {number}", str(row["image"]), (row[c.name] for c in CORNERS))
+            for row in open_table(self.path, encoding).rows((IMAGE, *CORNERS), columns):
+                self._add(row, row.single("image"), [row.number(c.name) for c in CORNERS])
         if not any(max(box) > 1 for boxes in self._boxes.values() for box in boxes):
             raise UniterError(
                 f"{self.path} has no box larger than a pixel. Give pixels, not fractions."
@@ -104,43 +129,78 @@ class SuppliedBoxes:
         self._names = found
         return set(found)
 
+    def check_sample(self, files: Sequence[SourceFile]) -> None:
+        """Refuse boxes that were drawn on photos of another size, judging by a few of `files`.
+
+        One photo cannot tell a stray box from that, nor do all boxes of another size lie outside.
+        """
+        matched = [file for file in files if file.key in self._names]
+        sample = matched[:: -(-len(matched) // SAMPLE_SIZE)]
+        futures = map_ahead(lambda file: decode_reduced(file.read()).size, sample)
+        sizes = {
+            file.key: future.result()
+            for file, future in zip(sample, futures, strict=True)
+            if not future.exception()
+        }
+        misfits = {key: self._misfit_boxes(key, *size) for key, size in sizes.items()}
+        keys = [key for key, boxes in misfits.items() if boxes.any()]
+        is_the_rule = len(keys) > max(MAX_MISFITS, MAX_MISFIT_SHARE * len(sizes))
+        if keys and (is_the_rule or all(boxes.all() for boxes in misfits.values())):
+            raise self._other_size(keys[0], *sizes[keys[0]])
+
+    def check_size(self, key: str, width: int, height: int) -> None:
+        """Refuse a matched image that none of its boxes fit."""
+        if self._misfit_boxes(key, width, height).all():
+            raise self._other_size(key, width, height)
+
     def normalised(self, key: str, width: int, height: int) -> np.ndarray:
-        """The boxes [n, 4] of a matched image, clipped to it and divided by its size."""
+        """The boxes [n, 4] of a matched image, clipped to it and divided by its size.
+
+        A box that lies outside is kept, because texts such as VCR's refer to boxes by number.
+        """
+        self.check_size(key, width, height)
+        corners = np.array(self._boxes[self._names[key]])
+        if outside := _warn_of_outside(corners, key, width, height):
+            self._outside[key] = outside
+        return _clipped(corners, width, height)
+
+    def summary(self) -> str:
+        """Say what became of the file's boxes so far."""
+        read = sum(map(len, self._boxes.values()))
+        matched = sum(len(self._boxes[name]) for name in self._names.values())
+        counts = {
+            "left out as flawed": self._flawed,
+            "of images that were not given": read - matched,
+            "outside their image and clipped to its edge": sum(self._outside.values()),
+        }
+        rest = "".join(f"; {count:,} {what}" for what, count in counts.items() if count)
+        return f"Boxes: {read + self._flawed:,} read{rest}."
+
+    def _misfit_boxes(self, key: str, width: int, height: int) -> np.ndarray:
         name = self._names[key]
-        outside = _lie_outside(np.array(self._boxes[name]), width, height)
-        if outside or self._sizes.get(name, (width, height)) != (width, height):
-            raise UniterError(
-                f"{self.path} has boxes for another size of {name}, which is {width}x{height}. "
-                "Use the images that the boxes were drawn on."
-            )
-        return _clipped(np.array(self._boxes[name]), width, height)
+        is_other_size = self._sizes.get(name, (width, height)) != (width, height)
+        return _lie_outside(np.array(self._boxes[name]), width, height) | is_other_size
+
+    def _other_size(self, key: str, width: int, height: int) -> UniterError:
+        return UniterError(
+            f"{self.path} has boxes for another size of {self._names[key]}, which is "
+            f"{width}x{height}. Use the images that the boxes were drawn on."
+        )
 
     def _read_coco(self) -> None:
-        coco = read_json(self.path)
-        try:
-            images = {image["id"]: image for image in coco["images"]}
-            for number, annotation in enumerate(coco["annotations"]):
-                image = images[annotation["image_id"]]
-                x, y, width, height = annotation["bbox"]
-                self._add(f"annotation {number}", image["file_name"], (x, y, x + width, y + height))
-                self._sizes[image["file_name"]] = (image["width"], image["height"])
-        except UniterError:
-            raise
-        except (KeyError, TypeError, ValueError) as error:
-            raise UniterError(
-                f"{self.path} is not a COCO instances file ({error!r}). "
-                "Give one, or a .csv, .tsv or .jsonl table with image, x1, y1, x2, y2."
-            ) from error
+        images, flaws = CocoImages(self.path, name_and_size), Flaws(self.path)
+        for annotation in read_array(self.path, "annotations"):
+            with flaws:
+                name, size = images.of(annotation)
+                x, y, width, height = annotation.numbers("bbox", 4)
+                self._add(annotation, name, [x, y, x + width, y + height])
+                self._sizes[name] = size
+        self._flawed = flaws.report()
 
-    def _add(self, place: str, name: str, corners: Iterable[Any]) -> None:
-        try:
-            x1, y1, x2, y2 = map(float, corners)
-            valid = -math.inf < x1 <= x2 < math.inf and -math.inf < y1 <= y2 < math.inf
-        except (TypeError, ValueError):
-            valid = False
-        if not valid:
-            raise UniterError(f"{self.path}, {place}: give numbers with x1 <= x2 and y1 <= y2.")
-        boxes = self._boxes.setdefault(name, [])
-        boxes.append([x1, y1, x2, y2])
-        if len(boxes) > MAX_REGIONS:
-            raise UniterError(f"{self.path}, {place}: give at most {MAX_REGIONS} boxes for {name}.")
+    def _add(self, row: Row, name: str, corners: list[float]) -> None:
+        x1, y1, x2, y2 = corners
+        if x1 > x2 or y1 > y2:
+            raise row.error("give numbers with x1 <= x2 and y1 <= y2.")
+        if len(boxes := self._boxes.setdefault(name, [])) == MAX_REGIONS:
+            raise row.error(f"give at most {MAX_REGIONS} boxes for {name}.")
+        boxes.append(corners)
