@@ -13,10 +13,10 @@ from numpy.typing import ArrayLike
 from uniter.data.store import Regions
 from uniter.data.store.format import DTYPES, MAX_REGIONS
 from uniter.errors import UniterError
-from uniter.extract import BoxRule, Detector, Runtime, build_detector, decode_image
+from uniter.extract import BoxRule, Detector, Runtime, build_detector
 from uniter.extract.detectors.base import Resized
 from uniter.extract.images import Photo
-from uniter.extract.loading import batch_by_shape, map_ahead
+from uniter.extract.loading import batch_by_shape, load_image, map_ahead
 from uniter.extract.saved_detector import rebuild_detector
 from uniter.extract.supplied_boxes import normalise_boxes
 from uniter.model.config import UniterConfig
@@ -137,7 +137,7 @@ class RegionFinder:
         detector, rule = self.detector, None if boxes else self.rule(store)
 
         def load(photo: Photo) -> Resized:
-            return detector.resize(decode_image(photo))
+            return load_image(photo, detector.resize)
 
         loaded = enumerate(future.result() for future in map_ahead(load, photos))
         for batch in batch_by_shape(loaded, BATCH_SIZE):

@@ -12,7 +12,8 @@ from tqdm import tqdm
 from uniter.data.image_keys import match_keys
 from uniter.data.store import FeatureStore, Manifest, Regions, StoreWriter
 from uniter.errors import UniterError
-from uniter.extract import SuppliedBoxes, decode_image
+from uniter.extract import SuppliedBoxes
+from uniter.extract.images import decode_reduced
 from uniter.extract.loading import map_ahead
 from uniter.extract.sources import SourceFile, open_images
 from uniter.inference.examples import task_class
@@ -131,7 +132,7 @@ def _checked_sizes(
     data: GivenData, files: Sequence[SourceFile], numbers: np.ndarray
 ) -> list[tuple[int, int]]:
     """Decodes each photo, which shows a cut-off file and is quick beside the detector."""
-    futures = map_ahead(lambda file: decode_image(file.read(), file.key).size, files)
+    futures = map_ahead(lambda file: decode_reduced(file.read(), file.key).size, files)
     sizes, problems = [], []
     first_rows = np.unique(numbers, return_index=True)[1] // numbers.shape[1]
     shown = tqdm(futures, "Checking", len(files), unit=" photos", leave=False, delay=1)

@@ -97,13 +97,13 @@ def test_what_is_left_out_is_named_every_time(model, predictor, photos, caplog):
     (photos / "a cut.jpg").write_bytes(b"not a photo")
     (photos / "z cut.png").write_bytes(b"")
     (photos / "gone.jpg").symlink_to("nowhere")
-    (photos / "phone.HEIC").touch()
+    (photos / "phone.MOV").touch()
     (photos / "loop").symlink_to(photos)
     for source in (predictor, model):
         caplog.clear()
         ranking = PhotoSearch(source, photos, photos / "index")("red")
         assert (ranking.searched, len(ranking.left_out)) == (12, 4)
-        for words in ("a cut.jpg: The file is not an image", "z cut.png", "gone.jpg", "1 .heic"):
+        for words in ("a cut.jpg: The file is not an image", "z cut.png", "gone.jpg", "1 .mov"):
             assert words in caplog.text
     draw(photos / "z cut.png", "white cow")
     assert names(PhotoSearch(predictor, photos, photos / "index")("white cow", 1)) == ["z cut.png"]
@@ -113,7 +113,7 @@ def test_a_photo_that_changes_during_indexing_is_not_misfiled(predictor, photos,
     search, photo = PhotoSearch(predictor, photos), photos / "red" / "cat dog.bmp"
     with monkeypatch.context() as patch:
         patch.setattr(
-            "uniter.inference.search.folder_features.decode_image",
+            "uniter.inference.search.folder_features.decode_reduced",
             lambda _: draw(photo, "white pig"),
         )
         assert "changed while" in search("red").left_out[0]

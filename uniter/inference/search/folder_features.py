@@ -18,7 +18,7 @@ from uniter.data.cache import entry_name
 from uniter.data.store import FeatureStore, Manifest, StoreWriter
 from uniter.data.store.format import MANIFEST
 from uniter.errors import UniterError
-from uniter.extract import decode_image
+from uniter.extract.images import decode_reduced
 from uniter.extract.loading import batch_by_shape, load_images
 from uniter.extract.sources import SourceFile
 from uniter.inference.regions import BATCH_SIZE, RegionFinder
@@ -60,7 +60,7 @@ class FolderFeatures:
 
         def is_damaged(file: SourceFile) -> bool:
             try:
-                decode_image(file.read())
+                decode_reduced(file.read())
             except (UniterError, OSError) as error:
                 fail(file, error)
             return file.key in failures
