@@ -1,13 +1,16 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import webdataset
+from PIL import Image
 
 from uniter.cli.main import main
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
-from uniter.extract import BoxRule, SuppliedBoxes, build_detector, decode_image, extract
+from uniter.extract import BoxRule, SuppliedBoxes, build_detector, decode_image, extract, stored
 from uniter.extract.loading import batch_by_shape
 
 KEYS = [f"{number}.png" for number in range(7)]
@@ -37,14 +40,57 @@ def test_the_manifest_rebuilds_the_detector(photos, tmp_path, grid, resnet_weigh
     assert build_detector(**identity | {"weights": resnet_weights}).identity == identity
 
 
-def test_a_second_run_decodes_only_new_images(photos, tmp_path, grid):
+def test_a_second_run_extracts_only_new_images(photos, tmp_path, grid):
     extract(photos, tmp_path / "out", grid)
     shutil.copy(photos / "0.png", photos / "new.png")
-    (photos / "1.png").write_bytes(b"would be unreadable")
+    (photos / "1.png").touch()
     summary = extract(photos, tmp_path / "out", grid)
     assert (summary.extracted, summary.already_stored, summary.unreadable) == (1, 7, [])
     with pytest.raises(UniterError, match="same options"):
         extract(photos, tmp_path / "out", grid, BoxRule(5, 5))
+
+
+def test_untouched_photos_are_not_read_again(photos, tmp_path, grid, monkeypatch):
+    extract(photos, tmp_path / "out", grid)
+    (photos / "1.png").touch()
+    read_bytes, opened = Path.read_bytes, []
+    monkeypatch.setattr(Path, "read_bytes", lambda path: opened.append(path) or read_bytes(path))
+    assert extract(photos, tmp_path / "out", grid).already_stored == 7
+    assert [path.name for path in opened if path.parent == photos] == ["1.png"]
+
+
+@pytest.mark.parametrize("source", ["same folder", "other folder", "zip", "tar"])
+def test_another_photo_under_a_stored_name_is_refused(photos, tmp_path, grid, source):
+    extract(photos, out := tmp_path / "out", grid)
+    if source != "same folder":
+        photos = shutil.copytree(photos, tmp_path / "tuesday")
+    shutil.copy2(photos / "2.png", photos / "1.png")
+    shutil.copy(photos / "2.png", photos / "new.png")
+    if source in ("zip", "tar"):
+        photos = shutil.make_archive(photos, source, photos)
+    with pytest.raises(
+        UniterError, match=r"^1.png in \S+ is not the photo that \S+ holds.*name. If"
+    ):
+        extract(photos, out, grid)
+    assert sorted(read(out)) == KEYS
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_an_edited_photo_is_replaced_on_request(photos, tmp_path, grid, monkeypatch, has_checksums):
+    monkeypatch.setattr(stored, "MOST_DETECTED_AGAIN", 2)
+    extract(photos, out := tmp_path / "out", grid)
+    if not has_checksums:
+        next(out.glob("*.photos.parquet")).unlink()
+    before = read(out)
+    Image.new("RGB", (before["1.png"].width, before["1.png"].height)).save(photos / "1.png")
+    summary = extract(photos, out, grid, replace=True)
+    assert (summary.extracted, summary.already_stored) == (1, 6)
+    after = read(out)
+    same = [key for key in KEYS if np.array_equal(after[key].features, before[key].features)]
+    assert same == [key for key in KEYS if key != "1.png"]
+    shards = list(map(str, out.glob("*.tar")))
+    assert len(list(webdataset.WebDataset(shards, shardshuffle=False))) == 7
+    assert extract(photos, out, grid).already_stored == 7
 
 
 def test_an_interrupted_run_keeps_its_work(photos, tmp_path, grid, monkeypatch):

@@ -2,19 +2,21 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
 
-from uniter.data.store import Manifest, Regions, StoreWriter
+from uniter.data.store import FeatureStore, Manifest, Regions, StoreWriter
 from uniter.errors import UniterError
 from uniter.extract.box_rule import BoxRule
 from uniter.extract.detectors import Detector, build_detector
 from uniter.extract.detectors.base import Resized
 from uniter.extract.loading import batch_by_shape, load_images
 from uniter.extract.sources import SourceFile, open_images
+from uniter.extract.stored import PhotoReader, find_changed
 from uniter.extract.supplied_boxes import SuppliedBoxes
 from uniter.ops.heap import keep_freed_memory
 
@@ -58,6 +60,7 @@ def extract(
     batch_size: int = 8,
     part: int = 0,
     num_parts: int = 1,
+    replace: bool = False,
 ) -> Summary:
     """Add to the feature store `out` the images that it lacks.
 
@@ -65,11 +68,15 @@ def extract(
         images: folders, zips or tar shards.
         boxes: by default, UNITER's rule of 10 to 100 boxes.
         part: which of `num_parts` equal shares of the images to take, counting from 0.
+        replace: whether to extract anew a photo that differs from the one stored under its name.
+            Otherwise that is an error.
     """
     if batch_size < 1:
         raise UniterError(f"The batch size is {batch_size}. Give 1 or more.")
     if not 0 <= part < num_parts:
         raise UniterError(f"There is no part {part} of {num_parts}. Count parts from 0.")
+    if replace and num_parts > 1:
+        raise UniterError("--replace rewrites shards that parts share. Run it in one process.")
     boxes = boxes or BoxRule()
     sources = [images] if isinstance(images, Path | str) else images
     summary = Summary(Path(out) / f"unreadable-{part:04d}.jsonl")
@@ -79,22 +86,50 @@ def extract(
         wanted = set(keys) if isinstance(boxes, BoxRule) else boxes.match(keys)
         detector = build_detector(detector) if isinstance(detector, str) else detector
         keep_freed_memory(detector.runtime.device)
+        detect = partial(_detect, detector, boxes, batch_size)
         with StoreWriter(out, _manifest(detector, boxes), part) as writer:
-            own = files[len(files) * part // num_parts : len(files) * (part + 1) // num_parts]
-            new = [file for file in own if file.key not in writer.keys]
-            to_do = [file for file in new if file.key in wanted]
-            summary.already_stored = len(own) - len(new)
+            share = files[len(files) * part // num_parts : len(files) * (part + 1) // num_parts]
+            if stored := [file for file in share if file.key in writer.keys and file.key in wanted]:
+                changed = find_changed(stored, FeatureStore(out, share=False), detect)
+                _make_room(writer, changed, replace)
+            new = [file for file in share if file.key not in writer.keys]
+            reader = PhotoReader()
+            to_do = [reader.watched(file) for file in new if file.key in wanted]
+            summary.already_stored = len(share) - len(new)
             summary.without_boxes = len(new) - len(to_do)
             summary.unreadable_list.unlink(missing_ok=True)
 
             with tqdm(desc="Extracting", total=len(to_do), unit=" images") as progress:
-                loaded = load_images(to_do, detector.resize, summary.add_unreadable)
-                for batch in batch_by_shape(loaded, batch_size):
-                    for key, regions in zip(batch, _regions(detector, batch, boxes), strict=True):
-                        writer.add(key, regions)
-                    summary.extracted += len(batch)
+                for key, regions in detect(to_do, summary.add_unreadable):
+                    writer.add(key, regions, reader.photos.pop(key))
+                    summary.extracted += 1
                     progress.update(summary.extracted + len(summary.unreadable) - progress.n)
     return summary
+
+
+def _make_room(writer: StoreWriter, changed: list[SourceFile], replace: bool) -> None:
+    if not changed:
+        return
+    if not replace:
+        first, *others = changed
+        more = f" The same goes for {len(others):,} more." if others else ""
+        raise UniterError(
+            f"{first.key} in {first.source} is not the photo that {writer.folder} holds under "
+            f"that name.{more} If it has been edited, pass --replace. To keep both, rename it, or "
+            "extract the folder above both into a new store."
+        )
+    writer.remove([file.key for file in changed])
+
+
+def _detect(
+    detector: Detector,
+    boxes: BoxRule | SuppliedBoxes,
+    batch_size: int,
+    files: Sequence[SourceFile],
+    on_unreadable: Callable[[SourceFile, BaseException], None] = lambda *_: None,
+) -> Iterator[tuple[str, Regions]]:
+    for batch in batch_by_shape(load_images(files, detector.resize, on_unreadable), batch_size):
+        yield from zip(batch, _regions(detector, batch, boxes), strict=True)
 
 
 def _regions(

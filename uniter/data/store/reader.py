@@ -10,6 +10,7 @@ import pyarrow as pa
 from uniter.data.cache import entry_name
 from uniter.data.image_keys import MATCHING_VERSION
 from uniter.data.store.format import DTYPES, Manifest, Regions, checksum
+from uniter.data.store.photos import PHOTO, read_photos
 from uniter.data.store.remote_shards import RemoteShards
 from uniter.data.store.shards import DamagedShards, LocalShards
 from uniter.settings import Url, locate
@@ -21,17 +22,20 @@ class FeatureStore:
     Shard sizes are checked on opening. An array's checksum is checked the first time it is read,
     or in a store that is given by URL, every time.
 
+    Args:
+        share: whether a large index goes to the cache, for other processes to map.
+
     Attributes:
         version: changes whenever one of the store's files does, or the way that names find keys.
     """
 
-    def __init__(self, folder: Path | Url | str) -> None:
+    def __init__(self, folder: Path | Url | str, share: bool = True) -> None:
         self.folder = locate(folder)
         self.manifest = Manifest.read(self.folder)
         self._shards = (
             RemoteShards(self.folder, self.manifest)
             if isinstance(self.folder, Url)
-            else LocalShards(self.folder)
+            else LocalShards(self.folder, share)
         )
         self.version = entry_name(self._shards.version, MATCHING_VERSION)
         self._index = self._shards.index
@@ -88,6 +92,18 @@ class FeatureStore:
     def checksums(self) -> dict[str, np.ndarray]:
         """[images] for each array."""
         return self._columns("checksum")
+
+    @cached_property
+    def photos(self) -> np.ndarray:
+        """[images] of `PHOTO`. Imported features have none, and none is fetched by URL."""
+        if isinstance(self._shards, RemoteShards):
+            return np.zeros(len(self), PHOTO)
+        return read_photos(self._shards.paths, self.shard_numbers)
+
+    @cached_property
+    def shard_numbers(self) -> np.ndarray:
+        """[images], ascending."""
+        return self._index["shard"].to_numpy()
 
     @cached_property
     def fingerprint(self) -> bytes:

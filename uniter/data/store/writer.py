@@ -3,11 +3,13 @@
 import io
 import json
 import tarfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
@@ -21,6 +23,8 @@ from uniter.data.store.format import (
     checksum,
     index_path,
 )
+from uniter.data.store.photos import PHOTO, UNKNOWN, photos_path, write_photos
+from uniter.data.store.reader import FeatureStore
 from uniter.data.store.shards import LocalShards
 from uniter.errors import UniterError
 from uniter.files import atomic, write_json
@@ -52,6 +56,7 @@ class StoreWriter:
         self.keys: set[str] = set()
         self._prefix, self._images_per_shard = f"{part:04d}-", images_per_shard
         self._waiting: list[tuple[dict[str, Any], dict[str, np.ndarray]]] = []
+        self._photos: list[tuple[int, int]] = []
         self._lock = FileLock(self.folder / f".{self._prefix}lock", blocking=False)
 
     def __enter__(self) -> Self:
@@ -77,16 +82,36 @@ class StoreWriter:
         finally:
             self._lock.release()
 
-    def add(self, key: str, regions: Regions) -> None:
+    def add(self, key: str, regions: Regions, photo: tuple[int, int] = (UNKNOWN, UNKNOWN)) -> None:
+        """Add an image. `photo` is the checksum and the stamp of the file that it came from."""
         if key in self.keys:
             raise UniterError(f"Two images have the key {key!r}. Rename one of them.")
-        arrays = self._checked_arrays(key, regions)
-        self._waiting.append(
-            ({"key": key, "width": regions.width, "height": regions.height}, arrays)
-        )
+        self._hold(key, regions, photo)
         self.keys.add(key)
         if len(self._waiting) >= self._images_per_shard:
             self._write_shard()
+
+    def remove(self, keys: Collection[str]) -> None:
+        """Write anew, without these images, the shards that hold them. No other may be writing."""
+        self._write_shard()
+        store = FeatureStore(self.folder, share=False)
+        is_removed = np.asarray(pc.is_in(store.keys, pa.array(keys, pa.string())))
+        photos = store.photos
+        for number in np.unique(store.shard_numbers[is_removed]):
+            rows = np.arange(*store.shard_numbers.searchsorted([number, number + 1]))
+            kept = [(row, store[row]) for row in rows[~is_removed[rows]].tolist()]
+            for row, regions in kept:
+                self._hold(store.keys[row].as_py(), regions, photos[row].item())
+            self._write_shard()
+            shard = self.folder / store.shard_of(rows[0]).name
+            for path in index_path(shard), photos_path(shard), shard:
+                path.unlink(missing_ok=True)
+        self.keys.difference_update(keys)
+
+    def _hold(self, key: str, regions: Regions, photo: tuple[int, int]) -> None:
+        image = {"key": key, "width": regions.width, "height": regions.height}
+        self._waiting.append((image, self._checked_arrays(key, regions)))
+        self._photos.append(photo)
 
     def _resume(self) -> None:
         for field, stored in Manifest.read(self.folder):
@@ -134,10 +159,11 @@ class StoreWriter:
                 _write_sample(tar, f"{shard.stem}-{number:06d}", image, arrays)
                 for number, (image, arrays) in enumerate(self._waiting)
             ]
+        write_photos(shard, np.array(self._photos, PHOTO))
         schema = INDEX_SCHEMA.with_metadata({"shard_bytes": str(shard.stat().st_size)})
         with atomic(index_path(shard)) as scratch:
             pq.write_table(pa.Table.from_pylist(rows, schema), scratch, write_page_checksum=True)
-        self._waiting = []
+        self._waiting, self._photos = [], []
         self._next_shard += 1
 
 

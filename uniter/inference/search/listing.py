@@ -8,8 +8,7 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
-import xxhash
-
+from uniter.data.store.photos import file_stamp
 from uniter.extract.images import SUFFIXES
 from uniter.inference.search.search import check_size
 
@@ -60,9 +59,7 @@ def list_photos(folder: Path, skip: Path) -> Listing:
         if not stat.S_ISREG(status.st_mode):
             listing.problems[entry.path] = "This is not a plain file."
             continue
-        # An editor can restore the time of a file's last write, but not that of its last change.
-        facts = entry.name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        listing.stamps.append(xxhash.xxh3_64_intdigest(b"%b %d %d %d %d" % facts))
+        listing.stamps.append(file_stamp(entry.name, status))
         listing.paths.append(entry.path)
     check_size(len(listing.paths), folder)
     return listing
