@@ -75,7 +75,7 @@ def test_a_run_does_not_resume_on_a_table_that_has_changed(problems, tmp_path, c
     table = pq.read_table(examples / "examples.parquet")
     pq.write_table(table.slice(1), examples / "examples.parquet")
     assert finetune(config, resumed, *settings) == 1
-    assert f"SHA-256 of {examples}" in capsys.readouterr().err
+    assert f"{examples} holds other examples" in capsys.readouterr().err
 
 
 def moved_by_one_step(run, problems, output, *overrides):

@@ -108,6 +108,13 @@ def find_file(source: str | os.PathLike, name: str, **hub: Any) -> Path | None:
     return Path(found) if found else None
 
 
+def model_files(source: str) -> list[Path]:
+    """List the files that `Checkpoint.read` takes the weights and the config from."""
+    if Path(source).is_file():
+        return [Path(source)]
+    return [*_weight_files(source, {}), *filter(None, [find_file(source, "config.json")])]
+
+
 def _existing(source: str | os.PathLike) -> str:
     name = os.fspath(source)
     if not Path(name).exists() and not _could_be_a_hub_id(name):

@@ -10,15 +10,15 @@ from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from uniter.data.examples import examples_path
-from uniter.data.store import Manifest
 from uniter.errors import UniterError
 from uniter.files import is_disk_full, read_json, remove_leftovers, sha256, write_json
 from uniter.train.checkpoints import list_checkpoints
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World
+from uniter.train.inputs import identify_inputs
 from uniter.train.log import LOG
 from uniter.train.not_finite import LIST
+from uniter.train.recipe import list_changes
 
 logger = logging.getLogger(__name__)
 
@@ -33,13 +33,8 @@ class Output:
         self._record = self.folder / "run.json"
 
     @cached_property
-    def _recipe(self) -> dict[str, Any]:
-        """With the data's contents: a table imported anew can have other splits and labels."""
-        recipe = self.config.recipe()
-        for data in self.config.data_sets():
-            recipe[f"SHA-256 of {data.examples}"] = sha256(examples_path(data.examples))
-            recipe |= {f"manifest of {s}": Manifest.read(s).model_dump() for s in data.features}
-        return recipe
+    def _inputs(self) -> dict[str, str]:
+        return identify_inputs(self.config)
 
     def is_finished(self) -> bool:
         self._check_recipe()
@@ -57,16 +52,11 @@ class Output:
             raise UniterError(
                 f"{self.folder} holds a model but no run.json. Choose another output."
             )
-        before, now = read_json(self._record)["recipe"], self._recipe
-        changes = [
-            f"\n  {key}: {before.get(key)} there, {now.get(key)} here"
-            for key in before | now
-            if before.get(key) != now.get(key)
-        ]
-        if changes:
+        if changes := list_changes(self.read_record(), self.config, self._inputs):
+            listed = "".join(f"\n  {change}" for change in changes)
             raise UniterError(
                 f"{self.folder} holds a run with other settings or data. Choose another output, "
-                f"or undo these changes to resume it:{''.join(changes)}"
+                f"or undo these changes to resume it:{listed}"
             )
 
     @contextmanager
@@ -107,6 +97,8 @@ class Output:
         return read_json(self._record) if self._record.is_file() else {}
 
     def write_record(self, world: World, facts: dict[str, Any]) -> None:
+        if not world.is_main:
+            return
         start = Path(self.config.model.checkpoint or "")
         record = {
             "engine": "plain" if world.zero_stage is None else "deepspeed",
@@ -117,8 +109,8 @@ class Output:
             **facts,
             "checkpoint_sha256": sha256(start) if start.is_file() else None,
             "versions": {name: importlib.metadata.version(name) for name in LIBRARIES},
-            "recipe": self._recipe,
+            "recipe": self.config.recipe(),
+            "inputs": self._inputs,
             "config": self.config.model_dump(mode="json"),
         }
-        if world.is_main:
-            write_json(self._record, record)
+        write_json(self._record, record)

@@ -48,12 +48,19 @@ def open_tokenizer(source: str | os.PathLike, **hub: Any) -> PreTrainedTokenizer
     return tokenizer
 
 
+def start_source(settings: ModelSettings, has_features: bool) -> str | None:
+    """Return the folder, file or hub id of the weights to start from, or None from scratch."""
+    if settings.checkpoint or not has_features or settings.from_scratch:
+        return settings.checkpoint
+    return _preset_bert(settings)
+
+
 def load_start(
     settings: ModelSettings, has_features: bool = True
 ) -> tuple[Checkpoint, PreTrainedTokenizerBase | None]:
     """From scratch, the checkpoint holds no tensors. Without features there is no tokenizer."""
-    if settings.checkpoint or (has_features and not settings.from_scratch):
-        checkpoint = Checkpoint.read(settings.checkpoint or _preset_bert(settings))
+    if source := start_source(settings, has_features):
+        checkpoint = Checkpoint.read(source)
         if checkpoint.config.has_encoder != has_features:
             need = "reads ready vectors alone, so give no" if has_features else "needs a"
             raise UniterError(f"{checkpoint.source} {need} feature store.")
