@@ -45,3 +45,41 @@ def test_repeated_ids_and_their_remedy(write, imported, refused):
 def test_bad_rows(write, refused, content, message):
     write("a.txt", content)
     assert message in refused("captions", "a.txt")
+
+
+def test_a_code_page(write, imported, tmp_path):
+    (tmp_path / "a.csv").write_text("image,caption\n1,A café\n", "cp1252")
+    assert imported("captions", "a.csv", "--encoding", "cp1252")["text"] == ["A café"]
+
+
+@pytest.mark.parametrize(
+    "captions",
+    [
+        ["A dog", "A hound"],
+        '["A dog", "A hound"]',
+        "['A dog', 'A hound']",
+        '{"text": ["A dog", "A hound"]}',
+        [{"raw": "A dog", "tokens": ["a", "dog"]}, {"raw": "A hound"}],
+        [
+            {"from": "human", "value": "<image>\nDescribe it."},
+            {"from": "gpt", "value": "A dog"},
+            {"role": "user", "content": [{"type": "text", "text": "Again."}]},
+            {"role": "assistant", "content": [{"type": "text", "text": "A hound"}]},
+        ],
+    ],
+)
+def test_each_caption_in_a_list_is_an_example(write_json, imported, capsys, captions):
+    rows = [{"id": "a", "image": 1, "caption": captions}, {"id": "b", "image": 2, "caption": []}]
+    write_json("a.jsonl", *rows)
+    table = imported("captions", "a.jsonl")
+    assert (table["id"], table["text"]) == (["a#0", "a#1"], ["A dog", "A hound"])
+    assert capsys.readouterr().out.splitlines()[-2:] == [
+        "Left out 1 examples because their list holds no caption",
+        "Read 3 examples in 2 rows: 2 written, 1 left out",
+    ]
+
+
+def test_brackets_and_bars_in_a_caption_are_text(write_json, imported):
+    captions = ["[1] A dog", "[[File:dog]]", "[2024]", "Dogs | Shop", '{"type": "media"}', '["A" x']
+    write_json("a.jsonl", *({"image": 1, "caption": caption} for caption in captions))
+    assert imported("captions", "a.jsonl")["text"] == captions

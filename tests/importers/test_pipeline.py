@@ -8,7 +8,7 @@ import pytest
 from uniter.cli.main import main
 from uniter.data.examples import open_examples
 from uniter.data.store import FeatureStore
-from uniter.importers import FORMATS, Format, Selection, Summary, import_examples
+from uniter.importers import FORMATS, Format, LeftOut, Selection, Summary, import_examples
 from uniter.importers.features import FEATURE_FORMATS
 
 
@@ -43,11 +43,44 @@ def test_columns_of_a_format_that_has_none(refused):
         ("Test.csv", "test"),
         ("latest.csv", "train"),
         ("val_test.csv", "train"),
+        ("myTestPhotos.csv", "test"),
+        ("test/captions.csv", "test"),
+        ("val2017/captions.csv", "val"),
+        ("test/train.csv", "train"),
+        ("dev/project/captions.csv", "train"),
     ],
 )
 def test_a_files_name_gives_the_split_that_its_rows_lack(write, imported, name, split):
     write(name, "image,caption\n1,a\n")
     assert imported("captions", name)["split"] == [split]
+
+
+def test_an_image_folder_gives_splits_and_keeps_like_names_apart(write, imported, tmp_path):
+    for split in ("train", "test"):
+        write(f"{split}/metadata.jsonl", '{"file_name": "1.png", "text": "a square"}')
+        write(f"{split}/1.png", "")
+    table = imported("captions", "train/metadata.jsonl", tmp_path / "test/metadata.jsonl")
+    assert table["split"] == ["train", "test"]
+    assert table["images"] == [["train/1.png"], ["test/1.png"]]
+
+
+def test_a_project_in_a_folder_called_dev_is_no_split(write, imported, tmp_path):
+    write("dev/captions.csv", "image,caption\n1,a\n")
+    assert imported("captions", tmp_path / "dev/captions.csv")["split"] == ["train"]
+
+
+def test_the_summary_accounts_for_every_record(write, tmp_path):
+    def read(*_):
+        yield from ({"text": "A dog", "images": [name]} for name in "abc")
+        yield from [LeftOut("they are spam")] * 2
+
+    write("list", "b\n")
+    summary = import_examples(Format(read), "x", "out", Selection(exclude=[tmp_path / "list"]))
+    assert str(summary).splitlines()[1:] == [
+        "Left out 2 examples because they are spam",
+        "Left out 1 examples whose image is excluded",
+        "Read 5 examples: 2 written, 3 left out",
+    ]
 
 
 def test_help_lists_exactly_the_formats(capsys):

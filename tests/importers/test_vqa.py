@@ -106,3 +106,11 @@ def test_real_daquar(real_data, imported):
     table = imported("vqa", folder / "data.csv", *lists)
     assert Counter(table["split"]) == {"train": 6795, "test": 5673}
     assert table["answers"][0] == ["garbage_bin"]
+
+
+@pytest.mark.parametrize(
+    "answers", [{"direct_answers": ["box"] * 10}, {"answers": [{"answer": "box", "sure": 1}] * 10}]
+)
+def test_json_arrays_as_a_okvqa_and_vizwiz_have_them(write_json, imported, answers):
+    write_json("a.json", [{"image_id": 1, "question": "What is it?"} | answers])
+    assert imported("vqa", "a.json")["answers"] == [["box"] * 10]

@@ -39,8 +39,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    predictor = open_predictor(arguments)
-    (_table if arguments.table else _one_input)(predictor, arguments)
+    if arguments.table:
+        _table(arguments)
+    else:
+        _one_input(open_predictor(arguments), arguments)
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -56,19 +58,21 @@ def _check(arguments: argparse.Namespace) -> None:
     for path in [arguments.table] if arguments.table else map(Path, photos):
         if not path.exists():
             raise UniterError(f"{path} does not exist. Check the path.")
-    if arguments.table:
-        from uniter.data.tables import open_table
-
-        open_table(arguments.table, arguments.encoding).check_size()
 
 
-def _table(predictor: Any, arguments: argparse.Namespace) -> None:
+def _table(arguments: argparse.Namespace) -> None:
+    from uniter.data.tables import open_table
+
+    # Before the seconds that torch takes to import.
+    table = open_table(arguments.table, arguments.encoding)
+    table.check_size()
+
     from uniter.extract import SuppliedBoxes
     from uniter.inference.table import predict_table
 
     count = predict_table(
-        predictor,
-        arguments.table,
+        open_predictor(arguments),
+        table,
         arguments.out,
         images=arguments.images or (),
         features=arguments.features or (),
@@ -76,12 +80,15 @@ def _table(predictor: Any, arguments: argparse.Namespace) -> None:
         columns=_pairs(arguments.column),
         vectors={name: each.split(",") for name, each in _pairs(arguments.vector).items()},
         top=arguments.top,
-        encoding=arguments.encoding,
     )
     if arguments.out:
-        print(f"Wrote the predictions for {count:,} rows to {arguments.out}", file=sys.stderr)
+        print(
+            f"Wrote the predictions for {table.rows_read:,} rows to {arguments.out}",
+            file=sys.stderr,
+        )
     # A row that cannot be predicted stops the command before it writes any.
-    print(f"Read {count:,} rows: {count:,} predicted, 0 left out", file=sys.stderr)
+    read = f"{count:,} inputs in " * (count != table.rows_read) + f"{table.rows_read:,} rows"
+    print(f"Read {read}: {count:,} predicted, 0 left out", file=sys.stderr)
 
 
 def _one_input(predictor: Any, arguments: argparse.Namespace) -> None:

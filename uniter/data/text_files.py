@@ -98,12 +98,12 @@ def count_lines(path: Path, encoding: str, most: int) -> int:
 
 
 @contextmanager
-def open_json(path: Path, encoding: str = "utf-8") -> Iterator[Any]:
-    """Open a file for ijson, and turn its complaints into ours."""
+def open_json(path: Path, chunks: Iterator[str] | None = None) -> Iterator[Any]:
+    """Give ijson a file, or the text that was read from it, and turn its complaints into ours."""
     import ijson
 
     try:
-        yield ijson.from_iter(chunk.encode() for chunk in read_text(path, encoding) if chunk)
+        yield ijson.from_iter(chunk.encode() for chunk in chunks or read_text(path) if chunk)
     except (ijson.JSONError, UnicodeDecodeError) as error:
         problem = " ".join(str(error).split())
         raise UniterError(

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from uniter.data.tables import Column, Row, Table, open_table
+from uniter.errors import UniterError
 from uniter.importers.format import Example, Format, LeftOut
 from uniter.importers.plain_tables import IMAGE, optional, read_rows
 
@@ -28,9 +29,14 @@ def captions_in(row: Row) -> list[str]:
     """The row's caption, or those in its list. Of a conversation, they are the model's turns."""
     if not row.is_nested("caption"):
         return [row.text("caption")]
-    return row.checked_texts(
-        "caption", [said for item in row.items("caption") for said in _said(item)]
-    )
+    try:
+        items = [said for item in row.items("caption") for said in _said(item)]
+        return row.checked_texts("caption", items)
+    except UniterError:
+        # Alt text from the web has scraps of JSON, which are all the caption there is.
+        if isinstance(text := row["caption"], str) and text.startswith("{"):
+            return [row.text("caption")]
+        raise
 
 
 def _said(item: Any) -> list[Any]:

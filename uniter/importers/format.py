@@ -61,22 +61,27 @@ def split_in(name: str) -> str | None:
 def split_folder(path: Path) -> Path | None:
     """The folder, such as test/ in test/metadata.jsonl, that names the split of a file in it.
 
-    A name alone does not do, as people keep their projects in ~/dev. The file must be a Hugging
-    Face `metadata` file, or the folder of another split must be beside this one.
+    People keep projects in ~/dev and ~/test too. So those names need more: to be spelled out in a
+    relative path, a Hugging Face `metadata` file, or another split's folder beside them. A folder
+    further up counts only if the other split's holds the same file.
     """
-    path = Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links)
-    for folder in path.parents:
+    whole = Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links)
+    for folder in whole.parents:
         if (split := _folder_split(folder)) is None:
             continue
-        inner = path.relative_to(folder)
-        is_child = len(inner.parts) == 1
-        if is_child and inner.name.lower().startswith("metadata."):
+        inner = whole.relative_to(folder)
+        others = [
+            other for other in folder.parent.glob("*/") if _folder_split(other) not in (None, split)
+        ]
+        if any((other / inner).exists() for other in others):
             return folder
-        for other in folder.parent.glob("*/"):
-            if (kind := _folder_split(other)) not in (None, split) and (
-                (other / inner).exists() or (is_child and kind == "train")
-            ):
-                return folder
+        if folder == whole.parent and (
+            not folder.name.lower().startswith(("dev", "test"))
+            or (path.parent.name == folder.name and not path.is_absolute())
+            or path.name.lower().startswith("metadata.")
+            or others
+        ):
+            return folder
     return None
 
 

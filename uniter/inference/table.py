@@ -9,7 +9,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from uniter.data.tables import open_table
+from uniter.data.tables import Table, open_table
 from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes
 from uniter.importers.vectors import Headings
@@ -24,7 +24,7 @@ SHOWN = ("line", "id", "images", "text")
 
 def predict_table(
     predictor: Predictor,
-    table: Path | str,
+    table: Table | Path | str,
     out: Path | str | None = None,
     *,
     images: Sequence[Path | str] = (),
@@ -35,7 +35,7 @@ def predict_table(
     top: int | None = None,
     encoding: str = "utf-8",
 ) -> int:
-    """Every row and photo is checked before the first is predicted. Returns the number of rows.
+    """Every row and photo is checked before the first is predicted. Returns the number of inputs.
 
     Args:
         out: a .jsonl or .csv file. Without one, JSON Lines are printed.
@@ -46,17 +46,18 @@ def predict_table(
         top: by default, 5 answers for each row in JSON Lines, and 1 in CSV.
         encoding: of a text table that has no byte order mark.
     """
-    table, path = Path(table), Path(out) if out else None
-    is_csv = _check_output(path, [table, *([boxes.path] if boxes else [])]) == ".csv"
+    table, path = open_table(table, encoding), Path(out) if out else None
+    table.check_size()
+    is_csv = (
+        _check_output(path, [file.path for file in (table, boxes) if file and file.path]) == ".csv"
+    )
     if top is None:
         top = 1 if is_csv else TOP
     check_top(top)
     if features and (images or boxes):
         raise UniterError("A store has its images and boxes. Give --features alone.")
     config, processor = predictor.model.config, predictor.processor
-    source = open_table(table, encoding)
-    source.check_size()
-    data = read_given(source, config, processor.encoder, columns or {}, vectors or {})
+    data = read_given(table, config, processor.encoder, columns or {}, vectors or {})
     if not data.needs.images and (images or features or boxes):
         raise UniterError("This model reads ready vectors alone. Give it no images or features.")
 
@@ -68,8 +69,8 @@ def predict_table(
         if features:
             use_stores(data, processor.finder, features)
         elif data.needs.images:
-            sources = list(map(Path, images))
-            use_photos(data, processor.finder, sources, table.parent, boxes, scratch / "features")
+            sources, folder = list(map(Path, images)), table.path.parent if table.path else Path()
+            use_photos(data, processor.finder, sources, folder, boxes, scratch / "features")
         found = predictor.predictions(open_task(config, data), top)
         shown = tqdm(found, "Predicting", len(data.all_rows), unit=" rows", delay=1)
         rows = (

@@ -11,7 +11,8 @@ from uniter.data.examples import ROWS_PER_BATCH
 from uniter.data.tables import Column, Row, Table
 from uniter.errors import UniterError
 from uniter.importers import nlvr2
-from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, table_format
+from uniter.importers.format import Example, Format
+from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, read_rows
 from uniter.importers.vectors import Headings, with_vectors
 from uniter.inference.examples import needs_of, task_class
 from uniter.inference.given import GivenData, listed
@@ -19,8 +20,8 @@ from uniter.inference.text import TextEncoder
 from uniter.model.config import UniterConfig
 
 TEXT_HEADINGS = (
-    *("question", "caption", "sentence", "sentence2", "hypothesis", "statement", "expression"),
-    *("phrase", "sent", "comment", "description", "title", "plot"),
+    *("question", "caption", "captions", "sentence", "sentence2", "hypothesis", "statement"),
+    *("expression", "phrase", "sent", "comment", "description", "title", "plot"),
 )
 ALIASES = {column.name: column.aliases for column in nlvr2.COLUMNS} | {
     "id": ("question_id", "qid", "caption_id", "annot_id", "identifier"),
@@ -42,7 +43,12 @@ def read_given(
     kind = task_class(config)
     reader = _RowReader(needs_of(config, set(kind.optional_texts)), kind.optional_texts)
     wanted = [*reader.columns, *map(optional, () if kind.has_fixed_outputs else SIDES)]
-    format = table_format(wanted, reader.read)
+
+    def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example]:
+        for row, names in read_rows(table, wanted, mapping):
+            yield from (inputs | names for inputs in reader.read(row))
+
+    format = Format(read)
     if unknown := sorted(vectors.keys() - config.vector_names):
         raise UniterError(f"This model has no vector {unknown[0]!r}: only {config.vector_names}.")
     if config.vector_names:
@@ -89,12 +95,17 @@ class _RowReader:
         }
         self.types |= dict.fromkeys(SIDES, pa.int64())
 
-    def read(self, row: Row) -> dict[str, Any]:
+    def read(self, row: Row) -> list[Example]:
+        """The row's input, or one for each text if it has a list of them, such as captions."""
         try:
-            return {"line": row.line} | self._cells(row)
+            rows = [row]
+            if self._texts.get("text") == 1 and row.has("text") and row.is_nested("text"):
+                texts = row.texts("text") if row.is_list("text") else []
+                rows = [row.replacing("text", text) for text in texts] or rows
+            return [{"line": row.line} | self._cells(row) for row in rows]
         except UniterError as error:
             self.problems.append(str(error))
-            return {}
+            return [{}]
 
     def _cells(self, row: Row) -> dict[str, Any]:
         present = [name for name in self._texts if name not in self._optional or row.has(name)]

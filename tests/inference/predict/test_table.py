@@ -125,3 +125,21 @@ def test_the_command_answers_without_loading_the_training_engine(
     found = json.loads(result.stdout)
     assert [list(answer) for answer in found] == [["answer", "score"]] * 4
     same([found], [predictor(photo, "what colour")])
+
+
+def test_a_code_page_a_list_of_texts_and_the_account(album, tmp_path, capsys):
+    (tmp_path / "in.txt").write_text(
+        'image\ttext\n0.png\t["café", "cat"]\n\n1.png\tdog\n', "cp1252"
+    )
+    command = [album.model, "--table", tmp_path / "in.txt", "--features", album.features]
+    assert main(["predict", *map(str, command), "--encoding", "cp1252"]) == 0
+    out, err = capsys.readouterr()
+    rows = map(json.loads, out.splitlines())
+    assert [(row["line"], row["text"]) for row in rows] == [(2, "café"), (2, "cat"), (4, "dog")]
+    assert err.splitlines()[-1] == "Read 3 inputs in 2 rows: 3 predicted, 0 left out"
+
+
+def test_too_many_rows_are_refused_before_the_model_is_opened(tmp_path, capsys):
+    (tmp_path / "in.csv").write_text("image\n" + "1\n" * 10_000_001)
+    assert main(["predict", "no-model", "--table", str(tmp_path / "in.csv")]) == 1
+    assert "has over 10,000,000 rows" in capsys.readouterr().err

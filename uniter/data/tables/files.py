@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 from uniter.data.tables.columnar import ArrayTable, ParquetTable
@@ -30,7 +31,7 @@ def open_table(source: Table | Path | str, encoding: str = "utf-8") -> Table:
     if kind := BINARY_TABLES.get(path.suffix.lower()):
         return kind(path)
     file, suffixes = TextFile(path, encoding), {suffix.lower() for suffix in path.suffixes[-2:]}
-    start = next(filter(None, map(str.lstrip, read_text(*file))), "")
+    start = "".join(islice(filter(str.strip, read_text(*file)), 2)).lstrip()
     if not start:
         raise UniterError(f"{path} is empty. Check the path, or copy it again.")
     if re.match(r"\[\s*[{\]]", start):

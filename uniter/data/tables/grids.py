@@ -2,6 +2,7 @@
 
 import csv
 import logging
+import re
 from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path
@@ -15,6 +16,7 @@ from uniter.data.text_files import TextFile, count_lines, line_error, read_lines
 from uniter.errors import UniterError
 
 HEADER_WITHIN_LINES = 100
+_TOTALS = re.compile(r"(grand )?totals?:?(\|[-+\d.,e\s]+)+", re.IGNORECASE)
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +35,12 @@ def _best_header(candidates: Iterable[Header], finder: ColumnFinder) -> Header:
         return finder.found(header.headings), width > 1, -header.line, width
 
     return max(candidates, key=score, default=Header(1, []))
+
+
+def _refuse_totals(place: str, last_row: list[Any]) -> None:
+    """In a table of numbers, nothing else tells the sums from an example."""
+    if _TOTALS.fullmatch("|".join(filter(None, (str(as_text(cell)) for cell in last_row)))):
+        raise UniterError(f"{place}: this is a row of totals. Delete it.")
 
 
 class DelimitedTable(Table):
@@ -57,6 +65,7 @@ class DelimitedTable(Table):
         start, headings, delimiter = _best_header(candidates, finder)
         positions = finder.positions(f"{path}, line {start}", headings).items()
         width = max((at + 1 for at, heading in enumerate(headings) if heading), default=0)
+        number, cells = start, headings
         for number, cells in read_records(path, chain(top[start:], lines), delimiter, width):
             if cells == headings:
                 continue
@@ -64,10 +73,12 @@ class DelimitedTable(Table):
                 raise line_error(
                     path,
                     number,
-                    f"the header has {width} cells, and this row has {len(cells)}. Give every row "
-                    f"every cell, and put double quotes around text that contains {delimiter!r}.",
+                    f"the header has {width} cells, and this row has {len(cells)}: "
+                    f"{delimiter.join(cells)[:80]!r}. Give every row every cell, and put double "
+                    f"quotes around text that contains {delimiter!r}.",
                 )
             yield f"{self.name}, line {number}", number, {n: cells[at] for n, at in positions}
+        _refuse_totals(f"{self}, line {number}", cells)
 
     def is_longer_than(self, rows: int) -> bool:
         """Every line below the first counts, as that is quick."""
@@ -88,9 +99,12 @@ class GridTable(Table):
     def cells(self, finder: ColumnFinder) -> Cells:
         start, headings, _ = self.header(finder)
         positions = finder.positions(f"{self}, row {start}", headings).items()
+        place, last = self.name, headings
         for number, row in enumerate(self._grid[start:], start + 1):
             if row != self._grid[start - 1] and any(as_text(cell) != "" for cell in row):
-                yield f"{self.name}, row {number}", number, {n: row[at] for n, at in positions}
+                place, last = f"{self.name}, row {number}", row
+                yield place, number, {name: row[at] for name, at in positions}
+        _refuse_totals(place, last)
 
     def is_longer_than(self, rows: int) -> bool:
         return len(self._grid) > rows + 1
@@ -116,7 +130,8 @@ class Workbook(Table):
                 ]
         except calamine.CalamineError as error:
             raise UniterError(
-                f"{path} is cut off, has a password, or is no workbook ({error}). Save it again."
+                f"{path} is cut off, locked or no readable workbook ({error}). Save it again, "
+                "without a password or cells far outside the table."
             ) from error
         self._sheets = {
             sheet.name: GridTable(f"{path}, sheet {sheet.name!r}", _grid(sheet, merges))

@@ -2,15 +2,21 @@
 
 import re
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 LIST_SEPARATORS = "|;,"
 
 _MARKS = re.compile(
-    r"[-+]?(?:[1-9]\d{0,2}(?:(?P<group>[.,'’\s])\d{3})(?:(?P=group)\d{3})*|\d*)"  # noqa: RUF001
-    r"(?:(?!(?P=group))(?P<decimal>[.,])\d+)?(?:[eE][-+]?\d+)?"
+    r"""[-+]?
+    (?: [1-9]\d{0,2} (?P<group>[.,'\u2019\s]) \d{3} (?: (?P=group) \d{3} )* | \d* )
+    (?: (?!(?P=group)) (?P<decimal>[.,]) \d+ )?
+    (?: [eE][-+]?\d+ )?""",
+    re.VERBOSE,
 )
+# The typographic minus, and the full-width signs of East Asian keyboards.
+_ASCII_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e", "--+.")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 
 
@@ -27,7 +33,7 @@ class Notation:
 
     def number(self, text: str) -> float:
         """Read 1,5 or 1.234,5 or 1 234.5. A ValueError has the remedy."""
-        text = text.replace("\N{MINUS SIGN}", "-")
+        text = text if text.isascii() else text.translate(_ASCII_SIGNS)
         if ambiguous := _AMBIGUOUS.fullmatch(text):
             mark, decimal_marks = ambiguous["mark"], self._decimal_marks or {"."} & set(text)
             if len(decimal_marks) != 1:
@@ -37,12 +43,12 @@ class Notation:
                     "separators, and with decimal points."
                 )
             return float(text.replace(mark, "." if mark in decimal_marks else ""))
-        if marks := _MARKS.fullmatch(text):
-            text = text.replace(marks["group"] or " ", "").replace(",", ".")
-        try:
+        with suppress(ValueError):
             return float(text)
-        except ValueError:
-            raise ValueError("Write a finite number such as -1234.5, with no unit.") from None
+        if marks := _MARKS.fullmatch(text):
+            with suppress(ValueError):
+                return float(text.replace(marks["group"] or " ", "").replace(",", "."))
+        raise ValueError("Write a finite number such as -1234.5, with no unit.")
 
     def separators(self, name: str) -> set[str]:
         """What separates items in a column's cells: in each, the first of `LIST_SEPARATORS`."""

@@ -1,10 +1,11 @@
 """Tables in which each row is an object with its own keys: JSON Lines and JSON arrays."""
 
 import json
+import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from itertools import islice
 from typing import Any
 
@@ -20,6 +21,10 @@ from uniter.data.text_files import (
     read_text,
 )
 from uniter.errors import UniterError
+
+_STRING = r'"(?:[^"\\]++|\\.)*+"'
+_WHOLE_TOKENS = re.compile(rf'(?:[^",]*+(?:{_STRING}|,))*+')
+_STRING_OR_NAN = re.compile(rf"({_STRING})|NaN")
 
 
 class ObjectTable(Table):
@@ -77,8 +82,8 @@ class JsonArray(ObjectTable):
     def objects(self) -> Iterator[tuple[int, Any]]:
         import ijson
 
-        with open_json(*self._file) as file:
-            yield from enumerate(ijson.items(file, self._prefix, use_float=True), 1)
+        with _open_for_ijson(self._file) as file:
+            yield from enumerate(ijson.items(file, self._prefix), 1)
 
     def is_longer_than(self, rows: int) -> bool:
         """Only a file with that many braces is worth parsing."""
@@ -108,10 +113,28 @@ class JsonDocument(JsonLines):
         import ijson
 
         headings, documents = defaultdict(set), 0
-        with open_json(*self._file) as file:
+        with _open_for_ijson(self._file) as file:
             for prefix, event, value in ijson.parse(file, multiple_values=True):
                 if event == "map_key" and prefix.partition(".")[2] == "item":
                     headings[prefix.partition(".")[0]].add(value)
                 elif event == "start_map" and not prefix and (documents := documents + 1) > 1:
                     return {}
         return headings
+
+
+def _open_for_ijson(file: TextFile) -> AbstractContextManager[Any]:
+    """Python writes a missing number as NaN, which is not JSON. It becomes null."""
+
+    def with_nulls(text: str) -> str:
+        return _STRING_OR_NAN.sub(lambda match: match[1] or "null", text) if "NaN" in text else text
+
+    def chunks() -> Iterator[str]:
+        rest = ""
+        for chunk in read_text(*file):
+            text = rest + chunk
+            end = next(_WHOLE_TOKENS.finditer(text)).end()
+            yield with_nulls(text[:end])
+            rest = text[end:]
+        yield with_nulls(rest)
+
+    return open_json(file.path, chunks())

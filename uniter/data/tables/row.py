@@ -17,7 +17,7 @@ from uniter.errors import UniterError
 
 # A text may start with a bracket too, as "[person_0] waves" does.
 _STARTS_A_LIST = re.compile(r"""\[\s*[]["'{\d-]""")
-_LOOKS_NESTED = re.compile(r"""\[\s*(?:["'{[].*["'}\]]\s*)?\]|\{\s*["'].*:.*\}""", re.DOTALL)
+_LOOKS_NESTED = re.compile(r"""\[\s*\]|\[[\s[{]*["'].*["'}\]]\s*\]|\{\s*["'].*:.*\}""", re.DOTALL)
 # Where an object holds its text: in Label Studio, VizWiz, COCO and Hugging Face's images.
 _TEXT_KEYS = ("choices", "answer", "caption", "raw", "text", "label", "labels", "path")
 
@@ -44,6 +44,9 @@ class Row:
     def error(self, problem: str) -> UniterError:
         return UniterError(f"{self.place}: {problem}")
 
+    def replacing(self, name: str, value: Any) -> "Row":
+        return Row(self.place, self.values | {name: value}, self.line, self._notation)
+
     def has(self, name: str) -> bool:
         return as_text(self.values.get(name)) != ""
 
@@ -63,10 +66,10 @@ class Row:
 
     def single(self, name: str) -> str:
         """A name or label, which an annotation tool may have wrapped in a list or an object."""
-        text = as_text(self[name])
-        if isinstance(text, str) and not (
-            text[:1] in "[{" and (self.is_nested(name) or _parsed(text) is not None)
-        ):
+        value = text = as_text(self[name])
+        if isinstance(text, str) and text[:1] in "[{":
+            value = self.items(name) if self.is_nested(name) else _parsed(text)
+        if not isinstance(value, list | dict):
             return self.checked_text(name, text)
         if len(texts := self.texts(name)) != 1:
             raise self.error(
@@ -178,14 +181,16 @@ def as_text(value: Any) -> Any:
     """A value as a CSV cell would hold it. Other values, such as lists, stay as they are."""
     if isinstance(value, str):
         return value.strip()
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    # Spreadsheets hold 12 as 12.0, and so does pandas when its column has gaps.
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    if isinstance(value, float | Decimal):
+        if math.isnan(value):
+            return ""
+        # Spreadsheets hold 12 as 12.0, and so does pandas when its column has gaps.
+        value = int(value) if float(value).is_integer() else float(value)
     if isinstance(value, int | float):
         return json.dumps(value)
-    return str(value) if isinstance(value, Decimal | date | time | timedelta | UUID) else value
+    if isinstance(value, date | time | timedelta | UUID):
+        return str(value)
+    return "" if value is None else value
 
 
 def _parsed(text: str) -> Any:

@@ -1,8 +1,9 @@
-"""What every source of rows provides. Nothing here knows of files."""
+"""What every source of rows provides."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from uniter.data.examples import canonical_split
@@ -22,14 +23,16 @@ class Table(ABC):
     """A source of rows, which can be read any number of times.
 
     Attributes:
+        path: its file, if it has one.
         rows_read: how many rows the latest complete reading gave.
         unit: what a row's number counts.
     """
 
     unit = "row"
 
-    def __init__(self, name: object) -> None:
+    def __init__(self, name: Path | str) -> None:
         self.name, self.rows_read = str(name), 0
+        self.path = name if isinstance(name, Path) else None
 
     def __str__(self) -> str:
         return self.name
