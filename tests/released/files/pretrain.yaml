@@ -1,0 +1,1 @@
+{"output": "runs/pretrain", "steps": 4, "save_every": 2, "validate_every": 2, "examples_per_step": 4, "optimizer": {"learning_rate": 0.01, "eps": 0.0001}, "model": {"preset": "sizes.json", "from_scratch": true, "tokenizer": "tokenizer", "dropout": 0}, "data": {"scenes": {"examples": "captions", "features": "store", "mix": {"mlm": 1, "itm": 1, "mrfr": 1}}}}

@@ -1,0 +1,1 @@
+{"output": "runs/retrieval", "steps": 4, "save_every": 2, "validate_every": 2, "examples_per_step": 4, "optimizer": {"learning_rate": 0.01, "eps": 0.0001}, "model": {"checkpoint": "models/pretrain", "dropout": 0}, "task": {"name": "retrieval", "contrastive": true, "group": 4, "shortlist": 6}, "data": {"examples": "captions", "features": "store"}}
