@@ -110,6 +110,23 @@ def test_other_sizes_words_and_examples_are_named(tmp_path, capsys):
     assert sorted(named) == ["data.examples", "model.preset", "model.tokenizer"]
 
 
+def test_a_check_finds_a_held_out_copy_whose_features_differ(tmp_path, capsys):
+    rows = [
+        "image,question,answer,split",
+        "a,which,one,train",
+        "b,which,two,train",
+        "c,which,one,val",
+    ]
+    (tmp_path / "copies.csv").write_text("\n".join(rows))
+    import_examples("vqa", tmp_path / "copies.csv", "copies")
+    with StoreWriter("store", Manifest.read("store")) as writer:
+        for value, (key, checksum) in enumerate({"a": 7, "b": 8, "c": 7}.items(), 1):
+            regions = Regions(np.full((1, 4), value), np.array([[0, 0, 1, 1]]), np.ones(1))
+            writer.add(key, regions, (checksum, 1))
+    assert main(["check", "run.yaml", "data.examples=copies"]) == 1
+    assert "the image and the text of a training example" in capsys.readouterr().out
+
+
 def test_a_missing_photo_is_reported_though_it_has_a_namesake(capsys):
     shutil.rmtree("store")
     write_store("store", [f"old/{photo}" if photo == "4.png" else photo for photo in PHOTOS])

@@ -87,12 +87,16 @@ def _find_cut(firsts: np.ndarray, lasts: np.ndarray, fraction: float) -> int:
 
 
 def _link_copies(names: pa.Array, store: FeatureStore) -> np.ndarray:
-    """Return [2, pairs], the places of names whose images have identical features."""
+    """Return [2, pairs], the places of names of identical photos or identical features."""
     rows = match_keys(names, store.keys)
     found = np.flatnonzero(rows >= 0)
-    contents = store.checksums["features"][rows[found]]
-    _, firsts, copy_of = np.unique(contents, return_index=True, return_inverse=True)
-    return np.stack([found, found[firsts[copy_of]]])
+    links = []
+    for contents in store.checksums["features"], store.identities:
+        _, firsts, copy_of = np.unique(
+            contents[rows[found]], return_index=True, return_inverse=True
+        )
+        links.append(np.stack([found, found[firsts[copy_of]]]))
+    return np.hstack(links)
 
 
 def _graph(links: np.ndarray, size: int) -> csr_array:

@@ -10,7 +10,7 @@ import pyarrow as pa
 from uniter.data.cache import entry_name
 from uniter.data.image_keys import MATCHING_VERSION
 from uniter.data.store.format import DTYPES, Manifest, Regions, checksum
-from uniter.data.store.photos import PHOTO, read_photos
+from uniter.data.store.photos import PHOTO, UNKNOWN, read_photos
 from uniter.data.store.remote_shards import RemoteShards
 from uniter.data.store.shards import DamagedShards, LocalShards
 from uniter.settings import Url, locate
@@ -99,6 +99,12 @@ class FeatureStore:
         if isinstance(self._shards, RemoteShards):
             return np.zeros(len(self), PHOTO)
         return read_photos(self._shards.paths, self.shard_numbers)
+
+    @cached_property
+    def identities(self) -> np.ndarray:
+        """[images], equal for copies: the photo's checksum, or if unknown that of the features."""
+        photos = self.photos["checksum"]
+        return np.where(photos == UNKNOWN, self.checksums["features"], photos)
 
     @cached_property
     def shard_numbers(self) -> np.ndarray:

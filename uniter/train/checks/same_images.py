@@ -24,15 +24,18 @@ def same_images(
     """[2, pairs]: each wanted row of `among` that shows the image of one of `rows`, after that row.
 
     Of `rows` with identical features, the first stands for all. Two images are the same if their
-    features are identical, as they are for one key of one store. Between stores, a name alone
-    proves nothing, since many data sets number their files: the regions must nearly agree too.
+    features are identical, as they are for one key of one store, or, unless `quick`, their photos.
+    Between stores, a name alone proves nothing, since many data sets number their files: the
+    regions must nearly agree too.
     """
     pairs = [np.zeros((2, 0), np.int64)]
     ours, theirs = (zip(union.stores, union.starts, strict=True) for union in (store, among))
     for (one, start), (other, other_start) in product(ours, theirs):
         own = rows[(rows >= start) & (rows < start + len(one))] - start
         wanted = is_wanted[other_start : other_start + len(other)]
-        found = [_identical(one, own, other, wanted)]
+        found = [_identical(one.checksums["features"], own, other.checksums["features"], wanted)]
+        if not quick:
+            found.append(_identical(one.identities, own, other.identities, wanted))
         if one.folder != other.folder:
             found.append(_namesakes(one, np.setdiff1d(own, found[0][0]), other, wanted, quick))
         pairs += [each + np.array([[start], [other_start]]) for each in found]
@@ -51,10 +54,9 @@ def first_copies(store: StoreUnion, rows: np.ndarray) -> np.ndarray:
 
 
 def _identical(
-    store: FeatureStore, rows: np.ndarray, among: FeatureStore, is_wanted: np.ndarray
+    checksums: np.ndarray, rows: np.ndarray, among: np.ndarray, is_wanted: np.ndarray
 ) -> np.ndarray:
-    sums = pa.array(store.checksums["features"][rows])
-    return _pairs(rows, pc.index_in(among.checksums["features"], sums), is_wanted)
+    return _pairs(rows, pc.index_in(among, pa.array(checksums[rows])), is_wanted)
 
 
 def _namesakes(
