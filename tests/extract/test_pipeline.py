@@ -191,15 +191,14 @@ def test_a_box_without_area_covers_a_pixel(photos, tmp_path, grid):
     ("name", "content", "problem"),
     [
         ("a.csv", CSV + "1,30,0,20,40\n", "line 6: give numbers with x1 <= x2"),
-        ("a.csv", CSV + "1,0,0,nan,40\n", "line 6: give numbers"),
+        ("a.csv", CSV + "1,0,0,nan,40\n", "line 6: the x2 is 'nan'"),
         ("a.csv", CSV + "1.png,0,0,5,5\n", "both '1' and '1.png'"),
-        ("a.csv", CSV + "2,500,0,600,40\n", "another size of 2, which is 80x40"),
         ("a.csv", "image,x1,y1,x2,y2\n1,0.1,0.1,0.9,1\n", "pixels, not fractions"),
         ("a.csv", "image,x1,y1,x2,y2\nx,0,0,5,5\n", "names none of the images"),
         ("a.json", json.dumps(COCO).replace("80", "160"), "another size of 1.png"),
-        ("a.json", json.dumps(COCO).replace("bbox", "caption"), "not a COCO instances file"),
+        ("a.json", json.dumps(COCO).replace("bbox", "caption"), "has no 'bbox'"),
     ],
-    ids=range(8),
+    ids=range(7),
 )
 def test_bad_boxes_are_explained(photos, tmp_path, grid, name, content, problem):
     (tmp_path / name).write_text(content)
@@ -231,6 +230,14 @@ def test_an_unreadable_image_is_listed_skipped_and_retried(command, photos, tmp_
     assert command() == 0
     assert "1 extracted; 6 already stored." in capsys.readouterr().out
     assert not listing.exists()
+
+
+def test_the_command_replaces_only_when_asked_and_alone(command, photos, capsys):
+    assert command() == 0
+    shutil.copy(photos / "2.png", photos / "1.png")
+    assert command() == command("--replace", "--part", "0/2") == 1
+    assert command("--replace") == 0
+    assert "1 extracted; 6 already stored." in capsys.readouterr().out
 
 
 def test_the_command_takes_its_part_from_a_launcher(command, tmp_path, monkeypatch):

@@ -40,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("running").add_argument
     add("--batch-size", type=int, default=8, metavar="N", help="default: 8")
+    add("--replace", action="store_true", help="extract anew the photos that have been edited")
     add("--device", help="default: this process's GPU, if there is one")
     add("--precision", choices=["bf16", "fp16", "fp32"], help="default: the device's fastest")
     add(
@@ -78,7 +79,13 @@ def run(arguments: argparse.Namespace) -> None:
         **{name: value for name, value in options.items() if value is not None},
     )
     summary = extract(
-        arguments.images, arguments.out, detector, boxes, arguments.batch_size, *arguments.part
+        arguments.images,
+        arguments.out,
+        detector,
+        boxes,
+        arguments.batch_size,
+        *arguments.part,
+        replace=arguments.replace,
     )
     print(summary)
     if isinstance(boxes, SuppliedBoxes):

@@ -84,6 +84,8 @@ def extract(
     with open_images([Path(source) for source in sources]) as files:
         keys = [file.key for file in files]
         wanted = set(keys) if isinstance(boxes, BoxRule) else boxes.match(keys)
+        if isinstance(boxes, SuppliedBoxes):
+            boxes.check_sample(files)
         detector = build_detector(detector) if isinstance(detector, str) else detector
         keep_freed_memory(detector.runtime.device)
         detect = partial(_detect, detector, boxes, batch_size)
@@ -128,7 +130,9 @@ def _detect(
     files: Sequence[SourceFile],
     on_unreadable: Callable[[SourceFile, BaseException], None] = lambda *_: None,
 ) -> Iterator[tuple[str, Regions]]:
-    for batch in batch_by_shape(load_images(files, detector.resize, on_unreadable), batch_size):
+    check_size = None if isinstance(boxes, BoxRule) else boxes.check_size
+    loaded = load_images(files, detector.resize, on_unreadable, check_size)
+    for batch in batch_by_shape(loaded, batch_size):
         yield from zip(batch, _regions(detector, batch, boxes), strict=True)
 
 

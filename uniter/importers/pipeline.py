@@ -55,7 +55,7 @@ def import_examples(
     if selection.split is None and not selection.split_files:
         lists = dict.fromkeys(pair for path in paths for pair in format.split_files(path).items())
         selection = replace(selection, split_files=list(lists))
-    selector = Selector(selection)
+    selector = Selector(selection, encoding)
 
     schema = examples_schema(format.targets)
     examples = _staged(to_batches(rows, schema), schema, out)

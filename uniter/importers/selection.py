@@ -53,11 +53,13 @@ class Selection:
 class Selector:
     """Applies a selection. It reads its files at once, so a wrong path fails before the import."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: Selection, encoding: str = "utf-8") -> None:
         self._split, self._holdout = selection.split, selection.holdout
         self._renamed = {canonical_split(a): b for a, b in selection.renamed_splits.items()}
-        self._splits = [(canonical_split(s), _ImageList(f)) for s, f in selection.split_files]
-        self._excluded = [_ImageList(file) for file in selection.exclude]
+        self._splits = [
+            (canonical_split(s), _ImageList(f, encoding)) for s, f in selection.split_files
+        ]
+        self._excluded = [_ImageList(file, encoding) for file in selection.exclude]
         self._store = FeatureStore(selection.only_in) if selection.only_in else None
 
     def splits(self, examples: pa.Table) -> pa.ChunkedArray:
@@ -129,9 +131,9 @@ class _Images:
 
 
 class _ImageList:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, encoding: str) -> None:
         self.path = path
-        names = (line.strip().strip('"') for _, line in read_lines(Path(path)))
+        names = (line.strip().strip('"') for _, line in read_lines(Path(path), encoding))
         self._names = pc.unique(pa.array(filter(None, names), pa.string()))
 
     def holds(self, images: pa.Array) -> np.ndarray:

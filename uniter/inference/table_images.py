@@ -38,7 +38,13 @@ def stored_regions(
         rows = match_keys(pa.array(names, pa.string()), store.keys).tolist()
         if -1 in rows:
             raise UniterError(f"{store.folder} has no image {names[rows.index(-1)]!r}. Extract it.")
-        regions += [store[row] for row in rows]
+        for name, found in zip(names, map(store.__getitem__, rows), strict=True):
+            if not (np.isfinite(found.features).all() and np.isfinite(found.boxes).all()):
+                raise UniterError(
+                    f"The image {name!r} in {store.folder} has values that are NaN or infinite. "
+                    "Extract or import it into a new store."
+                )
+            regions.append(found)
     return regions
 
 
@@ -77,6 +83,7 @@ def use_photos(
             known = supplied.match([file.key for file in files])
             lacking = np.array([file.key not in known for file in files])[numbers].any(1)
             data.refuse(data.all_rows[lacking], f"have no boxes in {supplied.path}", "Add some.")
+            supplied.check_sample(files)
         sizes = _checked_sizes(data, files, numbers)
         boxes: Any = supplied and [
             supplied.normalised(file.key, *size) * (size * 2)
