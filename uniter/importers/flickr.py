@@ -11,11 +11,10 @@ from uniter.data.text_files import TextFile, line_error, read_lines
 from uniter.errors import UniterError
 from uniter.importers.flaws import Flaws
 from uniter.importers.format import Example, Format, LeftOut, Note
-from uniter.importers.record import Record
 
 EXPECTED = "expected `name#n<TAB>caption`"
 
-_ID = re.compile(r"(?P<image>.*)#\d+")
+_ID = re.compile(r"(?P<image>.*\S) *#\d+")
 # A spreadsheet may have saved the file with another delimiter.
 _FIRST_CELL = re.compile(r"""(?:\.\w+|^\S+?)#\d+"? *(?P<delimiter>[\t,;|])""")
 
@@ -32,8 +31,9 @@ def read(file: TextFile, _: Mapping[str, str]) -> Iterator[Example | LeftOut | N
             if not match or len(cells) < 2 or any(cells[2:]):
                 found = "<TAB>".join(cells)[:80]
                 raise line_error(path, number, f"{EXPECTED}, found {found!r}. Correct the line.")
-            row = Record(f"{path}, line {number}", {"image": match["image"], "caption": cells[1]})
-            yield {"id": cells[0], "images": [row.text("image")], "text": row.text("caption")}
+            if not cells[1]:
+                raise line_error(path, number, "the caption is empty. Correct the line.")
+            yield {"id": cells[0], "images": [match["image"]], "text": cells[1]}
     yield from flaws.left_out()
 
 

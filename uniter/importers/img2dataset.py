@@ -45,7 +45,7 @@ def _read_shard(path: Path, flaws: Flaws) -> Iterator[Example | LeftOut]:
             used.add(caption)
             file.seek(members[caption].offset_data)
             with flaws:
-                text = _text(file.read(members[caption].size), f"{path}: {caption}")
+                text = _text(file.read(members[caption].size), path, caption)
                 yield {"id": key, "images": [image], "text": text} if text else NO_CAPTION
     yield from [NO_IMAGE] * (len(captions) - len(used))
 
@@ -76,11 +76,13 @@ def _alone_under_key(names: list[str]) -> dict[str, str]:
     return {key: group[0] for key, group in groups.items() if len(group) == 1}
 
 
-def _text(content: bytes, place: str) -> str:
+def _text(content: bytes, shard: Path, name: str) -> str:
     try:
         return content.decode("utf-8-sig").strip()
     except UnicodeDecodeError as error:
-        raise UniterError(f"{place} is not UTF-8 text. Download the shard again.") from error
+        raise UniterError(
+            f"{shard}: {name} is not UTF-8 text. Download the shard again."
+        ) from error
 
 
 FORMAT = Format(read)

@@ -4,7 +4,7 @@ import logging
 import os
 import tarfile
 from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from uniter.errors import UniterError
 
@@ -30,8 +30,9 @@ def by_key[Member](source: Path, members: Iterable[tuple[str, Member]]) -> dict[
     """Key the visible files by their names. As in unpacking, the last of one name counts."""
     files, replaced = {}, []
     for name, member in members:
-        path = PurePosixPath(name)
-        if not any(map(is_hidden, path.parts)):
+        parts = [part for part in name.split("/") if part not in ("", ".")]
+        if not any(map(is_hidden, parts)):
+            path = "/" * name.startswith("/") + "/".join(parts)
             # A name that is not UTF-8 could not be stored.
             key = os.fsencode(path).decode(errors="backslashreplace")
             if key in files:
