@@ -10,7 +10,6 @@ from transformers import AutoTokenizer
 from tests.tasks.problems import COLUMNS, WORDS
 from uniter.batch import to_device
 from uniter.data.examples import write_examples
-from uniter.metrics.classification import multi_label_scores
 from uniter.metrics.retrieval import recalls
 from uniter.tasks.finetuning.predictions import write_csv
 from uniter.tasks.packer import Packer
@@ -200,13 +199,6 @@ def test_recall_agrees_with_sorting(images, seed):
 @pytest.mark.parametrize("value", [0.0, np.nan])
 def test_a_model_that_cannot_tell_recalls_nothing(value):
     assert recalls(np.full((20, 20), value), np.arange(20))["mean_recall"] == 0
-
-
-def test_the_four_kinds_of_f1():
-    scores = multi_label_scores(["ac", "b", "ab", "a"], ["a", "bc", "a", "a"])
-    expected = {"samples_f1": 3 / 4, "micro_f1": 8 / 11, "macro_f1": 5 / 9, "weighted_f1": 13 / 18}
-    assert scores == pytest.approx(expected)
-    assert multi_label_scores(["a", "", "a"], ["a", "", ""])["micro_f1"] == pytest.approx(2 / 3)
 
 
 def test_an_id_that_looks_like_a_formula_stays_text(tmp_path):

@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from uniter.train.accounting import RowAccount
     from uniter.train.checks.findings import Finding
     from uniter.train.checks.report import check
 
@@ -34,6 +35,8 @@ def run(arguments: argparse.Namespace) -> None:
         for finding in report["findings"]:
             print(Finding(**finding), end="\n\n")
         _show_facts(report)
+        for account in report.get("rows", []):
+            print(RowAccount(**account))
     if report["faults"]:
         rest = "" if report["complete"] else " Some checks can be made only once they are mended."
         raise UniterError(f"Faults found: {report['faults']}.{rest}")

@@ -1,5 +1,6 @@
 """An example table together with the stores of its images, and the wordpieces of its texts."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -40,7 +41,13 @@ class Needs:
 
 
 class ExampleData(ExampleTable):
-    """Without stores and a tokenizer, only ready vectors can be read."""
+    """Without stores and a tokenizer, only ready vectors can be read.
+
+    Attributes:
+        bad: rows that `uniter check` has found faults in, and goes on without.
+    """
+
+    bad = np.zeros(0, np.int64)
 
     def __init__(
         self,
@@ -69,6 +76,18 @@ class ExampleData(ExampleTable):
     def wordpieces(self) -> Wordpieces:
         assert self._tokenizer
         return Wordpieces.of(self.path, self._tokenizer, self.needs.texts, self.digest)
+
+    @cached_property
+    def finite_images(self) -> dict[str, np.ndarray]:
+        """For each of the stores' arrays, [images]: true once it has been read and found finite."""
+        count = len(self.store.counts)
+        return defaultdict(lambda: np.zeros(count, bool))
+
+    @cached_property
+    def is_mostly_unknown(self) -> np.ndarray:
+        """[the table's rows], true where the tokenizer makes little but [UNK] of the texts."""
+        assert self._tokenizer
+        return self.wordpieces.mostly(self._tokenizer.unk_token_id)
 
     def shared(
         self, rows: np.ndarray, facts: object, build: Callable[[], dict[str, np.ndarray]]
@@ -107,6 +126,6 @@ class ExampleData(ExampleTable):
         columns = []
         for slot in range(len(stores) if needs.store_per_image else needs.images):
             owner = slot if needs.store_per_image else 0
-            found = match_keys(pc.list_element(names, slot), stores[owner].keys)
+            found = match_keys(pc.list_element(names, slot), stores[owner].keys, self.image_names)
             columns.append(np.where(found < 0, -1, found + self.store.starts[owner]))
         return np.stack(columns, axis=1)

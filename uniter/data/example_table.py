@@ -44,7 +44,7 @@ class ExampleTable:
         self.digest = sha256(self.path)
         is_large = self.path.stat().st_size >= LARGE
         [self._splits] = shared_table("splits", self.digest, self._read_splits, is_large)[0].chunks
-        self.splits: list[str] = sorted(self._splits.dictionary.to_pylist())
+        self._split_names = list(map(canonical_split, self._splits.dictionary.to_pylist()))
         self._file = pq.ParquetFile(self.path, page_checksum_verification=True)
         self.columns: list[str] = self._file.schema_arrow.names
         groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
@@ -53,13 +53,26 @@ class ExampleTable:
     def __str__(self) -> str:
         return str(self._given if isinstance(self._given, Url) else self.path)
 
+    @property
+    def splits(self) -> list[str]:
+        return sorted(set(self._split_names))
+
+    @property
+    def row_count(self) -> int:
+        return len(self._splits)
+
+    def keep_splits_as_stored(self) -> None:
+        """Keep a split that an earlier release stored as "Training" apart from train."""
+        self._split_names = self._splits.dictionary.to_pylist()
+
     def rows(self, splits: str | Sequence[str]) -> np.ndarray:
-        names = [canonical_split(s) for s in ([splits] if isinstance(splits, str) else splits)]
+        asked = [splits] if isinstance(splits, str) else splits
+        names = [name if name in self._split_names else canonical_split(name) for name in asked]
         if absent := [name for name in names if name not in self.splits]:
             raise UniterError(
                 f"{self} has no split named {absent[0]!r}. Use one of: {', '.join(self.splits)}."
             )
-        wanted = np.isin(self._splits.dictionary.to_pylist(), names)
+        wanted = np.isin(self._split_names, names)
         return np.flatnonzero(wanted[self._splits.indices.to_numpy()])
 
     def column(self, name: str, rows: np.ndarray) -> pa.Array:

@@ -1,7 +1,9 @@
 """The example table: one Parquet file of texts, image keys, splits and a task's targets."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -27,13 +29,21 @@ _COLUMNS = [
     pa.field("images", pa.list_(pa.string()), nullable=False),
     pa.field("split", pa.string(), nullable=False),
 ]
-_SPLITS = {"train": "train", "test": "test"} | dict.fromkeys(
-    ["val", "dev", "valid", "validation"], "val"
-)
+_SPLITS = {
+    spelling: split
+    for split, spellings in {
+        "train": "train training trn",
+        "val": "val dev valid validation validate development",
+        "test": "test testing tst",
+    }.items()
+    for spelling in spellings.split()
+}
 
 
+@cache
 def canonical_split(name: str) -> str:
-    return _SPLITS.get(name.lower(), name)
+    """Return train, val or test for a spelling of one, such as "Training set". Others stay."""
+    return _SPLITS.get(re.sub(r"[\s_-]*(set|data|split)$", "", name.strip().lower()), name)
 
 
 def examples_path(path: Path | Url) -> Path:

@@ -94,6 +94,7 @@ class Mixture:
     def __init__(self, weights: list[float], steps: int, seed: list[int]) -> None:
         shares = np.array(weights) / sum(weights)
         self._streams = np.random.default_rng(seed).choice(len(shares), steps, p=shares)
+        self.counts = np.bincount(self._streams, minlength=len(shares))
         self._turns = np.empty(steps, np.int64)
         for stream in range(len(shares)):
             own = np.flatnonzero(self._streams == stream)

@@ -1,6 +1,6 @@
 """The sequences of a step, and reading their features into a packed batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -12,6 +12,7 @@ from uniter.data.corpus import Corpus, Text
 from uniter.data.joining import join_rows
 from uniter.data.store.format import DTYPES
 from uniter.data.store.union import StoreUnion
+from uniter.errors import UniterError
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Sequences:
         images, image_types: [sequences, images of each]. Images are rows of the store.
         masked_regions: [regions], end to end.
         vector_owners: [sequences, vectors], the example that gives each of the corpus's vectors.
+        is_scored: whether reading refuses values that are not finite. A training step need not
+            pay for that, as its loss shows them.
     """
 
     corpus: Corpus
@@ -36,6 +39,7 @@ class Sequences:
     image_types: np.ndarray
     masked_regions: np.ndarray
     vector_owners: np.ndarray
+    is_scored: bool = False
 
     @classmethod
     def of(
@@ -78,7 +82,11 @@ class Sequences:
             self.image_types[which],
             self.masked_regions[span(self.region_counts, which)],
             self.vector_owners[which],
+            self.is_scored,
         )
+
+    def for_scoring(self) -> Self:
+        return replace(self, is_scored=True)
 
     def names(self) -> list[dict[str, Any]]:
         """For each sequence, the table's `id` of its text and the stores' keys of its `images`."""
@@ -95,8 +103,8 @@ class Sequences:
             Layout.of(self.text_lengths, self.region_counts, capacity),
             input_ids=padded(self.input_ids, text),
             token_type_ids=padded(self.token_type_ids, text),
-            region_features=self._join("features", self._views("features"), regions),
-            region_boxes=self._join("boxes", self._views("boxes"), regions),
+            region_features=self._join("features", self.views("features"), regions),
+            region_boxes=self._join("boxes", self.views("boxes"), regions),
             region_type_ids=padded(region_types, regions),
             masked_regions=padded(self.masked_regions, regions),
             vectors=self.read_vectors(capacity.sequences),
@@ -108,22 +116,42 @@ class Sequences:
 
     def read_masked(self, name: str, rows: int) -> Tensor:
         """[rows, ...]: the store's array `name` for the masked regions alone, then zeros."""
-        counts, views = self.store.counts[self.images.ravel()], self._views(name)
+        counts, views = self.store.counts[self.images.ravel()], self.views(name)
         owners = np.arange(len(counts)).repeat(counts)[self.masked_regions].tolist()
         places = ranges(np.zeros_like(counts), counts)[self.masked_regions].tolist()
         parts = [views[owner][i : i + 1] for owner, i in zip(owners, places, strict=True)]
         return self._join(name, parts, rows)
 
+    def views(self, name: str) -> list[np.ndarray]:
+        """Return the store's array `name` for each image of each sequence."""
+        images = self.images.ravel()
+        views = self.store.views(name, images)
+        if self.is_scored:
+            is_checked = self.corpus.data.finite_images[name]
+            for i in np.flatnonzero(~is_checked[images]).tolist():
+                if not (is_checked[images[i]] or _is_finite(views[i])):
+                    raise UniterError(
+                        f"The image {self._key(images[i])!r} in {self.store} has {name} that are "
+                        "NaN or infinite. Extract or import it into a new store. "
+                        "`uniter check STORE` finds all such images."
+                    )
+                is_checked[images[i]] = True
+        return views
+
     def _key(self, image: int) -> str:
         owner = int(self.store.starts.searchsorted(image, side="right")) - 1
         return self.store.stores[owner].keys[image - int(self.store.starts[owner])].as_py()
 
-    def _views(self, name: str) -> list[np.ndarray]:
-        return self.store.views(name, self.images.ravel())
-
     def _join(self, name: str, parts: list[np.ndarray], rows: int) -> Tensor:
         shape = self.store.manifest.shapes(rows)[name]
         return join_rows(parts, shape, np.dtype(DTYPES[name]))
+
+
+def _is_finite(values: np.ndarray) -> bool:
+    if values.dtype != np.float16:
+        return bool(np.isfinite(values).all())
+    exponent = 0x7C00  # NumPy is slow at float16, and quick at its bits
+    return bool((values.view(np.uint16) & exponent).max(initial=0) < exponent)
 
 
 def span(counts: np.ndarray, which: slice) -> slice:

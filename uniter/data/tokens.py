@@ -22,6 +22,7 @@ from uniter.errors import UniterError
 from uniter.files import atomic, sha256
 
 BATCH = 131_072  # texts
+MOSTLY = 0.5  # of the wordpieces: a question of one unknown word still has its question mark
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,16 @@ class Wordpieces:
     @property
     def starts(self) -> np.ndarray:
         return starts_of(self.lengths.ravel()).reshape(self.lengths.shape)
+
+    def count(self, is_chosen: np.ndarray) -> np.ndarray:
+        """Return [rows], how many of each row's ids `is_chosen` [ids] marks."""
+        ends = self.lengths.sum(1).cumsum()
+        owners = ends.searchsorted(np.flatnonzero(is_chosen), side="right")
+        return np.bincount(owners, minlength=len(ends))
+
+    def mostly(self, token: int) -> np.ndarray:
+        """Return [rows], true where `token` makes up half or more of a row's texts."""
+        return self.count(self.ids == token) >= MOSTLY * self.lengths.sum(1).clip(min=1)
 
     @classmethod
     def of(

@@ -1,5 +1,6 @@
 """Examples that a caller gives, in the form in which tasks read a table and its stores."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from uniter.data.store import FeatureStore, Manifest, Regions
 from uniter.data.store.union import StoreUnion
 from uniter.data.vectors import VectorColumn
 from uniter.errors import UniterError
-from uniter.inference.text import TextEncoder
+from uniter.inference.text import UNKNOWN_WORDS, TextEncoder
 from uniter.model.config import UniterConfig
+
+logger = logging.getLogger(__name__)
 
 PROBLEMS_SHOWN = 10
 
@@ -29,6 +32,7 @@ class MemoryStore(FeatureStore):
         self._regions, self.folder = regions, Path("the given features")
         width = regions[0].features.shape[1]
         self.manifest = Manifest(detector={}, feature_size=width, num_classes=0)
+        self.keys = pa.chunked_array([[f"image {row}" for row in range(len(regions))]])
         self.counts = np.array([len(each.features) for each in regions])
         self.sizes = np.array([(each.width, each.height) for each in regions])
 
@@ -74,6 +78,9 @@ class GivenData(ExampleData):
             self.wordpieces = encoder.wordpieces([columns[n] for n in needs.texts], keep_masks)
             has_words = self.wordpieces.lengths.all(1)
             self.refuse(self.all_rows[~has_words], "have no words", "Give each text some.")
+            if len(rows := np.flatnonzero(self.wordpieces.mostly(self.tokenizer.unk_token_id))):
+                share = f"{len(rows):,} of the {len(self.all_rows):,} inputs"
+                logger.warning(UNKNOWN_WORDS, f"{share} (the first is {place(int(rows[0]))})")
 
     def __str__(self) -> str:
         return "the input"

@@ -34,9 +34,8 @@ def sequence_inputs(sequences: Sequences) -> dict[str, Any]:
         store, lengths, counts = sequences.store, sequences.text_lengths, sequences.region_counts
         region_types = sequences.image_types.ravel().repeat(store.counts[images])
         inputs |= text_inputs(sequences.input_ids, lengths)
-        inputs |= region_inputs(
-            store.views("features", images), store.views("boxes", images), counts
-        )
+        features, boxes = map(sequences.for_scoring().views, ("features", "boxes"))
+        inputs |= region_inputs(features, boxes, counts)
         inputs["token_type_ids"] = _pad([sequences.token_type_ids], lengths)
         inputs["region_type_ids"] = _pad([region_types], counts)
     if vectors := sequences.read_vectors(len(sequences.lengths)):

@@ -179,6 +179,7 @@ class UniterProcessor:
         if not all(isinstance(text, str) for text in texts):
             raise UniterError("Give text as a string, or as a list of strings.")
         pieces, room = self.encoder.ids(texts, keep_masks), room_for_wordpieces(self.config)
+        self.encoder.warn_of_unknown_words(texts, pieces)
         if cut := sum(len(own) > room for own in pieces):
             logger.warning("%d texts are cut to %d wordpieces", cut, room)
         first, last = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id

@@ -28,7 +28,8 @@ def example_batches(
 def _batches(
     task: DownstreamTask, sequences: Sequences, examples: int, device: torch.device
 ) -> Iterator[PackedBatch]:
-    step = Packer("", {"": 1}, task.share).load(Draft.per_example(sequences, np.arange(examples)))
+    draft = Draft.per_example(sequences.for_scoring(), np.arange(examples))
+    step = Packer("", {"": 1}, task.share).load(draft)
     return (to_device(pack.batch, device) for pack in step.packs)
 
 

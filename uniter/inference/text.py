@@ -1,5 +1,6 @@
 """Texts to the wordpieces that training would have made of them."""
 
+import logging
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import chain, islice
@@ -9,9 +10,15 @@ import pyarrow as pa
 from tokenizers import Tokenizer
 from transformers import PreTrainedTokenizerBase
 
-from uniter.data.tokens import Vocabulary, Wordpieces
+from uniter.data.tokens import MOSTLY, Vocabulary, Wordpieces
+
+logger = logging.getLogger(__name__)
 
 TEXTS_AT_A_TIME = 8192
+UNKNOWN_WORDS = (
+    "In %s, most words are unknown to the tokenizer, so the model cannot read them. "
+    "Use a model that started from a BERT of their language."
+)
 
 
 class TextEncoder:
@@ -21,6 +28,7 @@ class TextEncoder:
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True
+        self._warned_of = ""  # a search encodes its query again for each batch of photos
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -37,6 +45,15 @@ class TextEncoder:
             [i for each in islice(encodings, len(own)) for i in (between, *each.ids)][1:]
             for own in parts
         ]
+
+    def warn_of_unknown_words(self, texts: Sequence[str], ids: Sequence[list[int]]) -> None:
+        unknown = self.tokenizer.unk_token_id
+        which = repr(texts[0][:80]) if len(texts) == 1 else "some of the texts"
+        if which != self._warned_of and any(
+            row.count(unknown) >= MOSTLY * max(len(row), 1) for row in ids
+        ):
+            self._warned_of = which
+            logger.warning(UNKNOWN_WORDS, which)
 
     def wordpieces(self, columns: Sequence[pa.Array], keep_masks: bool = False) -> Wordpieces:
         """Each column holds a text for each row, or lists of one length."""

@@ -1,29 +1,40 @@
 """Accuracy, the four kinds of F1, and errors of regression. F1 counts 0 / 0 as 0."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
-
 import numpy as np
 
 
-def single_label_scores(true: Sequence[str], predicted: Sequence[str]) -> dict[str, float]:
-    accuracy = float(np.mean(np.array(true) == np.array(predicted)))
-    return {"accuracy": accuracy} | _f1(true, predicted, ("micro", "macro", "weighted"))
+class LabelCounts:
+    """Counts hits and misses a batch at a time, in memory that grows with the labels alone."""
 
+    def __init__(self, labels: int) -> None:
+        self._true, self._predicted, self._hits = np.zeros((3, labels), np.int64)
+        self.rows, self._sum_of_row_f1 = 0, 0.0
 
-def multi_label_scores(
-    true: Sequence[Collection[str]], predicted: Sequence[Collection[str]]
-) -> dict[str, float]:
-    """Over the labels that are true or predicted at least once."""
-    from sklearn.preprocessing import MultiLabelBinarizer  # a second to import
+    def add(self, owners: np.ndarray, true: np.ndarray, predicted: np.ndarray) -> None:
+        """
+        Args:
+            owners, true: [n], the row and the number of each true label.
+            predicted: [rows, the model's labels], true where one is chosen. Other labels follow.
+        """
+        rows, width = predicted.shape
+        is_hit = (true < width) & predicted[owners, true.clip(max=width - 1)]
+        np.add.at(self._true, true, 1)
+        np.add.at(self._hits, true[is_hit], 1)
+        self._predicted[:width] += predicted.sum(0)
+        sizes = np.bincount(owners, minlength=rows) + predicted.sum(1)
+        self._sum_of_row_f1 += _f1(np.bincount(owners[is_hit], minlength=rows), sizes).sum()
+        self.rows += rows
 
-    binarizer = MultiLabelBinarizer(sparse_output=True).fit([*true, *predicted])
-    used = list(range(max(len(binarizer.classes_), 1)))
-    # Two spare columns, or scikit-learn would take one label's table for a list of classes.
-    tables = [binarizer.transform(side) for side in (true, predicted)]
-    for table in tables:
-        table.resize(len(true), len(used) + 2)
-    return _f1(tables[0], tables[1], ("micro", "macro", "weighted", "samples"), labels=used)
+    def f1_scores(self) -> dict[str, float]:
+        """Return each kind of F1, over the labels that are true or predicted at least once."""
+        sizes = self._true + self._predicted
+        by_label = _f1(self._hits, sizes)
+        return {
+            "micro_f1": float(_f1(self._hits.sum(), sizes.sum())),
+            "macro_f1": float(by_label.sum() / max(np.count_nonzero(sizes), 1)),
+            "weighted_f1": float(by_label @ self._true / max(self._true.sum(), 1)),
+            "samples_f1": float(self._sum_of_row_f1 / self.rows),
+        }
 
 
 def regression_scores(true: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
@@ -36,12 +47,5 @@ def regression_scores(true: np.ndarray, predicted: np.ndarray) -> dict[str, floa
     }
 
 
-def _f1(true: Any, predicted: Any, averages: Sequence[str], **options: Any) -> dict[str, float]:
-    from sklearn.metrics import f1_score
-
-    return {
-        f"{average}_f1": float(
-            f1_score(true, predicted, average=average, zero_division=0, **options)
-        )
-        for average in averages
-    }
+def _f1(hits: np.ndarray, true_and_predicted: np.ndarray) -> np.ndarray:
+    return 2 * hits / np.maximum(true_and_predicted, 1)

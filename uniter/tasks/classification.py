@@ -1,28 +1,39 @@
 """One label, several labels or a number, for each pair of text and image."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniter.batch import Layout, ranges, starts_of
+from uniter.batch import Layout
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
-from uniter.metrics.classification import multi_label_scores, regression_scores, single_label_scores
+from uniter.metrics.classification import LabelCounts, regression_scores
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.settings import Probability
 from uniter.tasks.finetuning.fusion_head import Link
-from uniter.tasks.finetuning.labels import label_fields, label_numbers
+from uniter.tasks.finetuning.labels import (
+    LabelSettings,
+    NamedLabels,
+    commonest_spellings,
+    label_fields,
+)
 from uniter.tasks.finetuning.model import UniterForTask
-from uniter.tasks.finetuning.predictions import Prediction, named, write_json_lines
-from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
+from uniter.tasks.finetuning.predictions import LineSpool, Prediction, named, write_json_lines
+from uniter.tasks.finetuning.task import DownstreamTask, Result
+from uniter.tasks.finetuning.true_labels import TrueLabels, flatten
+from uniter.tasks.task import Runner
 
+PREDICTIONS = "predictions.jsonl"
+MOST_OUTPUTS = 2**23  # examples times labels, that an evaluation holds at a time
 LINKS: dict[str | None, Link] = {"regression": "identity", "multi_label_classification": "sigmoid"}
 
 
@@ -79,31 +90,127 @@ class UniterForClassification(UniterForTask):
                 return logits.softmax(1)
 
 
-class Classification(DownstreamTask):
+class Labelling(NamedLabels):
+    """What choosing one label and choosing several have in common.
+
+    A subclass says how outputs become choices in `chosen`, and a line of predictions in `entries`.
+    """
+
     model_class: ClassVar[type[UniterForTask]] = UniterForClassification
+    label_column: ClassVar[str]
+
+    @classmethod
+    def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
+        key, spellings = cls.key_for(settings, data, rows), defaultdict[str, Counter[str]](Counter)
+        labels, _ = flatten(data.column(cls.label_column, rows))
+        for found in pc.value_counts(labels).to_pylist():
+            spellings[key(found["values"])][found["values"]] = found["counts"]
+        return sorted(commonest_spellings(spellings.values()))
+
+    def chosen(self, outputs: np.ndarray) -> np.ndarray:
+        """Return [examples, labels], true where a label is predicted."""
+        raise NotImplementedError
+
+    def entries(self, outputs: np.ndarray) -> Iterator[dict[str, Any]]:
+        """Yield each example's line in the file of predictions, but for its id."""
+        raise NotImplementedError
+
+    def label_sets(self, examples: np.ndarray) -> list[list[str]]:
+        true = self._true
+        spans = zip(true.starts[examples], true.counts[examples], strict=True)
+        return [[true.names[n] for n in true.numbers[start:][:count]] for start, count in spans]
+
+    def beyond_the_head(self) -> np.ndarray:
+        owners = np.arange(len(self.corpus)).repeat(self._true.counts)
+        is_unknown = self._true.numbers >= len(self.label_names)
+        return np.bincount(owners[is_unknown], minlength=len(self.corpus)) > 0
+
+    def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
+        counts = LabelCounts(len(self._true.names))
+        self._count(counts, examples, outputs)
+        return self._scores(counts)
+
+    def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
+        return write_json_lines(folder / PREDICTIONS, self._lines(examples, outputs))
+
+    def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
+        """Score a batch at a time, as all outputs together would be examples times labels.
+
+        A subclass with its own `scores` or `write` is still given them all.
+        """
+        if (type(self).scores, type(self).write) != (Labelling.scores, Labelling.write):
+            return super().evaluate(runner, scratch)
+        corpus, counts = self.corpus, LabelCounts(len(self._true.names))
+        known = self.labelled(corpus.data, corpus.rows)
+        spool = LineSpool(scratch / PREDICTIONS) if scratch and runner.rank == 0 else None
+        most = MOST_OUTPUTS // len(self.label_names)
+        for examples, outputs in self.stream(runner, self.sequences, len(corpus), most=most):
+            self._count(counts, examples[known[examples]], outputs[known[examples]])
+            if spool:
+                spool.add(self._lines(examples, outputs))
+
+        def write(folder: Path) -> Path:
+            if spool is None:
+                raise UniterError(
+                    "The predictions were not kept. Give `evaluate` a scratch folder."
+                )
+            return spool.write(folder / PREDICTIONS, corpus.rows.argsort())
+
+        return Result(self._scores(counts) if counts.rows else {}, write)
+
+    def _count(self, counts: LabelCounts, examples: np.ndarray, outputs: np.ndarray) -> None:
+        chosen = self.chosen(outputs)
+        for twin, first in self._true.twins:
+            chosen[:, first] |= chosen[:, twin]
+            chosen[:, twin] = False
+        counts.add(*self._true.of(examples), chosen)
+
+    def _scores(self, counts: LabelCounts) -> dict[str, float]:
+        return counts.f1_scores()
+
+    def _lines(self, examples: np.ndarray, outputs: np.ndarray) -> Iterator[dict[str, Any]]:
+        pairs = zip(self._ids.take(examples).to_pylist(), self.entries(outputs), strict=True)
+        return ({"id": identifier} | entry for identifier, entry in pairs)
+
+    @cached_property
+    def _targets(self) -> TrueLabels:
+        """The true labels to train on, which the model must all have."""
+        if unknown := self._true.names[len(self.label_names) :]:
+            self.corpus.data.refuse(
+                self.corpus.rows[self.beyond_the_head()],
+                f"have a label that the model lacks, such as {unknown[0]!r}",
+                f"Its labels are {', '.join(self.label_names[:20])}. Correct them.",
+            )
+        return self._true
+
+    @cached_property
+    def _ids(self) -> pa.Array:
+        return self.corpus.column("id")
+
+    @cached_property
+    def _true(self) -> TrueLabels:
+        return TrueLabels(self.corpus.column(self.label_column), self.label_names, self.key)
+
+
+class Classification(Labelling):
     label_column = "label"
     metrics = dict.fromkeys(["accuracy", "macro_f1", "weighted_f1", "micro_f1"], 1)
 
     @classmethod
     def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
-        names = sorted(pc.unique(data.column("label", rows)).to_pylist())
-        if len(names) < 2:
+        if len(names := cls.find_labels(settings, data, rows)) < 2:
             raise UniterError(f"All training examples in {data.path} have the label {names[0]!r}.")
         return label_fields(names) | {"problem_type": "single_label_classification"}
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
-        return self._numbers[examples]
+        return self._targets.of(examples)[1]
 
-    def label_sets(self, examples: np.ndarray) -> list[list[str]]:
-        return [[label] for label in self.values("label", examples)]
+    def chosen(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs.argmax(1)[:, None] == np.arange(outputs.shape[1])
 
-    def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        return single_label_scores(self.values("label", examples), self.predicted(outputs))
-
-    def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
-        columns = self.values("id", examples), self.predicted(outputs), outputs.max(1).tolist()
-        rows = ({"id": i, "label": label, "score": p} for i, label, p in zip(*columns, strict=True))
-        return write_json_lines(folder / "predictions.jsonl", rows)
+    def entries(self, outputs: np.ndarray) -> Iterator[dict[str, Any]]:
+        for label, score in zip(self.predicted(outputs), outputs.max(1).tolist(), strict=True):
+            yield {"label": label, "score": score}
 
     def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
         return named("label", self.label_names, outputs, top)
@@ -111,67 +218,45 @@ class Classification(DownstreamTask):
     def predicted(self, outputs: np.ndarray) -> list[str]:
         return [self.label_names[number] for number in outputs.argmax(1)]
 
-    @cached_property
-    def _numbers(self) -> np.ndarray:
-        labels = self.corpus.column("label")
-        return label_numbers(self.corpus, labels, self.label_names, np.arange(len(labels)))
+    def _scores(self, counts: LabelCounts) -> dict[str, float]:
+        """With one label to a row, a row's F1 is whether it is right."""
+        scores = counts.f1_scores()
+        return {"accuracy": scores.pop("samples_f1")} | scores
 
 
-class MultiLabelSettings(TaskSettings):
+class MultiLabelSettings(LabelSettings):
     threshold: Probability = 0.5
 
 
-class MultiLabel(DownstreamTask):
+class MultiLabel(Labelling):
     Settings = MultiLabelSettings
-    model_class = UniterForClassification
     label_column = "labels"
     metrics = dict.fromkeys(["micro_f1", "macro_f1", "weighted_f1", "samples_f1"], 1)
 
     @classmethod
     def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
-        names = sorted(pc.unique(data.column("labels", rows).flatten()).to_pylist())
-        if not names:
+        if not (names := cls.find_labels(settings, data, rows)):
             raise UniterError(f"The labels of all training examples in {data.path} are empty.")
         return label_fields(names) | {"problem_type": "multi_label_classification"}
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
-        starts, counts, numbers = self._numbers
         labels = np.zeros((len(examples), len(self.label_names)), np.float32)
-        owners = np.arange(len(examples)).repeat(counts[examples])
-        labels[owners, numbers[ranges(starts[examples], counts[examples])]] = 1
+        labels[self._targets.of(examples)] = 1
         return labels
 
-    def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        return multi_label_scores(self.values("labels", examples), list(map(self._chosen, outputs)))
+    def chosen(self, outputs: np.ndarray) -> np.ndarray:
+        return outputs > self.settings.threshold
 
-    def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
-        rows = (
-            {"id": identifier, "labels": list(chosen), "scores": list(chosen.values())}
-            for identifier, chosen in zip(
-                self.values("id", examples), map(self._chosen, outputs), strict=True
-            )
-        )
-        return write_json_lines(folder / "predictions.jsonl", rows)
-
-    def label_sets(self, examples: np.ndarray) -> list[list[str]]:
-        return self.values("labels", examples)
+    def entries(self, outputs: np.ndarray) -> Iterator[dict[str, Any]]:
+        for scores, is_chosen in zip(outputs, self.chosen(outputs), strict=True):
+            labels = [self.label_names[number] for number in np.flatnonzero(is_chosen).tolist()]
+            yield {"labels": labels, "scores": scores[is_chosen].tolist()}
 
     def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
         """All labels above the threshold, however many or few."""
-        chosen = (Counter(self._chosen(row)).most_common() for row in outputs.numpy())
-        return [[{"label": label, "score": score} for label, score in row] for row in chosen]
-
-    def _chosen(self, probabilities: np.ndarray) -> dict[str, float]:
-        chosen = np.flatnonzero(probabilities > self.settings.threshold)
-        return {self.label_names[number]: float(probabilities[number]) for number in chosen}
-
-    @cached_property
-    def _numbers(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        labels = self.corpus.column("labels")
-        counts = np.asarray(labels.value_lengths(), np.int64)
-        owners = np.arange(len(labels)).repeat(counts)
-        numbers = label_numbers(self.corpus, labels.flatten(), self.label_names, owners)
-        return starts_of(counts), counts, numbers
+        pairs = (zip(*entry.values(), strict=True) for entry in self.entries(outputs.numpy()))
+        best = (sorted(row, key=lambda pair: -pair[1]) for row in pairs)
+        return [[{"label": label, "score": score} for label, score in row] for row in best]
 
 
 class Regression(DownstreamTask):
@@ -194,7 +279,7 @@ class Regression(DownstreamTask):
     def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
         columns = self.values("id", examples), outputs[:, 0].tolist()
         rows = ({"id": i, "value": value} for i, value in zip(*columns, strict=True))
-        return write_json_lines(folder / "predictions.jsonl", rows)
+        return write_json_lines(folder / PREDICTIONS, rows)
 
     def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
         return [[{"value": value}] for value in outputs[:, 0].tolist()]

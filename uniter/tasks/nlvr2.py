@@ -140,8 +140,8 @@ class Nlvr2(Classification):
     structure = ("variant",)
 
     @classmethod
-    def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
-        return label_fields(LABELS)
+    def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
+        return list(LABELS)
 
     def sequences(self, examples: np.ndarray) -> Sequences:
         corpus, images = self.corpus, self.corpus.images[examples]

@@ -33,5 +33,5 @@ class SnliVe(Classification):
     model_class = UniterForVisualEntailment
 
     @classmethod
-    def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
-        return label_fields(LABELS)
+    def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
+        return list(LABELS)

@@ -1,7 +1,7 @@
 """What the training loop needs from a task."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -87,17 +87,27 @@ class Runner:
     rank: int
 
     def sweep(self, step: Callable[[slice], Step], examples: int, size: int) -> Outputs:
-        """The model's `pack_outputs` from all ranks. `step` loads `size` examples at a time."""
+        """Return all of `stream` at once."""
+        return _joined(self.stream(step, examples, size))
+
+    def stream(self, step: Callable[[slice], Step], examples: int, size: int) -> Iterator[Outputs]:
+        """Yield the model's `pack_outputs` from all ranks, for `size` examples at a time."""
         starts = range(0, examples, size)
         slices = [slice(start, min(start + size, examples)) for start in starts]
         steps = prefetch(step, slices, self.device)
         shown = tqdm(steps, "Scoring", len(slices), leave=False, delay=2, disable=self.rank > 0)
-        parts = defaultdict(list)
-        for pack in (pack for each in shown for pack in each.packs):
-            for name, values in self.call("pack_outputs", pack).items():
-                parts[name].append(values.cpu().numpy())
-        ranks = self.gather(dict(parts))
-        return {name: np.concatenate([p for rank in ranks for p in rank[name]]) for name in parts}
+        for loaded in shown:
+            packs = (self.call("pack_outputs", pack) for pack in loaded.packs)
+            arrays = [{name: values.cpu().numpy() for name, values in p.items()} for p in packs]
+            yield _joined(pack for rank in self.gather(arrays) for pack in rank)
+
+
+def _joined(parts: Iterable[Outputs]) -> Outputs:
+    columns = defaultdict(list)
+    for part in parts:
+        for name, values in part.items():
+            columns[name].append(values)
+    return {name: np.concatenate(values) for name, values in columns.items()}
 
 
 class Task(Protocol):

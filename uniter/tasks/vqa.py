@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
+import pyarrow.compute as pc
 import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
@@ -18,19 +19,34 @@ from uniter.batch import ranges, starts_of
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.files import write_json
+from uniter.metrics.spelling import answer_key
 from uniter.metrics.vqa import normalise_answer, vote_score, vqa_accuracy
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.settings import Location
-from uniter.tasks.finetuning.labels import label_fields, read_label_names
+from uniter.tasks.finetuning.labels import (
+    Key,
+    NamedLabels,
+    commonest_spellings,
+    label_fields,
+    read_label_names,
+)
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction, named, number_or_text
-from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
+from uniter.tasks.finetuning.task import Result, TaskSettings
+from uniter.tasks.task import Runner
 
 logger = logging.getLogger(__name__)
 
 LEAST_COVER = 0.8  # of the training questions, below which the vocabulary gets a warning
+OFFICIAL_COUNT = 9  # of the questions whose best answer it is, for an answer of the benchmark
+BENCHMARK = r"(^|/)(COCO_[a-z]+\d{4}_|abstract_v002_|VizWiz_|\d{12}\.)"  # in an image's name
+KEYS: dict[str, Key] = {
+    "official": cache(normalise_answer),
+    "careful": cache(answer_key),
+    "exact": str,
+}
 
 
 class UniterForVisualQuestionAnswering(UniterForTask):
@@ -67,12 +83,18 @@ class UniterForVisualQuestionAnswering(UniterForTask):
 
 
 class VqaSettings(TaskSettings):
+    """`spelling` is how answers are compared, unless the data is a benchmark's own.
+
+    It is None in a model that does not record it, which learned by the official rule.
+    """
+
     answers: Location | None = None
-    min_answer_count: PositiveInt = 9
+    min_answer_count: PositiveInt | None = None
     loss: Literal["binary", "softmax"] = "binary"
+    spelling: Literal["careful", "official", "exact"] | None = None
 
 
-class Vqa(DownstreamTask):
+class Vqa(NamedLabels):
     """Reads `answers`, which people gave; or, where there are `answer_scores`, ready targets."""
 
     Settings = VqaSettings
@@ -93,25 +115,31 @@ class Vqa(DownstreamTask):
             )
 
     @classmethod
-    def new_head_fields(
-        cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray
-    ) -> dict[str, Any]:
+    def key_for(cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray) -> Key:
+        return KEYS["official" if is_benchmark(data, rows) else settings.spelling or "official"]
+
+    @classmethod
+    def with_defaults(
+        cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray, stored: dict[str, Any]
+    ) -> VqaSettings:
+        """Only a benchmark's rare answers are left out unasked."""
+        least = settings.min_answer_count or (OFFICIAL_COUNT if is_benchmark(data, rows) else 1)
+        settings = settings.model_copy(update={"min_answer_count": least})
+        return super().with_defaults(settings, data, rows, stored)
+
+    @classmethod
+    def find_labels(cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray) -> list[str]:
         """The answers that are often enough a question's best, each in its commonest spelling."""
         if settings.answers:
-            return label_fields(read_label_names(settings.answers))
+            return read_label_names(settings.answers)
+        key = cls.key_for(settings, data, rows)
         best, spellings = Counter[str](), defaultdict[str, Counter[str]](Counter)
-        for answers, scores in _scored_answers(data, rows):
+        for answers, scores in _scored_answers(data, rows, key):
             if scores:
                 best[top := max(scores, key=scores.__getitem__)] += 1
-                spellings[top].update(answer for answer in answers if _normalise(answer) == top)
-        kept = [
-            answer for answer, count in best.most_common() if count >= settings.min_answer_count
-        ]
-        if len(kept) < 2:
-            raise UniterError(
-                f"Fewer than two answers occur {settings.min_answer_count} times in {data.path}. "
-                "Lower task.min_answer_count."
-            )
+                spellings[top].update(answer for answer in answers if key(answer) == top)
+        least = settings.min_answer_count or OFFICIAL_COUNT
+        kept = [answer for answer, count in best.most_common() if count >= least]
         share = sum(best[answer] for answer in kept) / len(rows)
         logger.info("%d answers cover %.1f%% of the training questions", len(kept), 100 * share)
         if share < LEAST_COVER and len(kept) < len(best):
@@ -119,9 +147,32 @@ class Vqa(DownstreamTask):
                 "The model can never give the other %d answers, which occur fewer than %d times. "
                 "To keep them, set task.min_answer_count=1.",
                 len(best) - len(kept),
-                settings.min_answer_count,
+                least,
             )
-        return label_fields([spellings[answer].most_common(1)[0][0] for answer in kept])
+        return commonest_spellings(spellings[answer] for answer in kept)
+
+    @classmethod
+    def new_head_fields(
+        cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray
+    ) -> dict[str, Any]:
+        names = cls.find_labels(settings, data, rows)
+        if len(names) < 2 and not settings.answers:
+            least = settings.min_answer_count or OFFICIAL_COUNT
+            raise UniterError(
+                f"Fewer than two answers occur {least} times in {data.path}. "
+                "Lower task.min_answer_count."
+                if least > 1
+                else f"The training questions in {data.path} all have one answer. Add others."
+            )
+        return label_fields(names)
+
+    @classmethod
+    def new_labels(
+        cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray, known: list[str]
+    ) -> list[str]:
+        """A ready vocabulary stays as it is, and so does a head whose answers have no names."""
+        is_fixed = settings.answers or known[0] == "LABEL_0"
+        return [] if is_fixed else super().new_labels(settings, data, rows, known)
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
         starts, counts, numbers, scores = self._targets
@@ -131,9 +182,12 @@ class Vqa(DownstreamTask):
         return labels
 
     def label_sets(self, examples: np.ndarray) -> list[list[str]]:
-        columns = (self.values(name, examples) for name in ("answers", "answer_scores"))
-        targets = map(_scores, *columns)
-        return [sorted(scores, key=scores.__getitem__, reverse=True)[:1] for scores in targets]
+        scored = _scored_answers(self.corpus.data, self.corpus.rows[examples], self.key)
+        best = (sorted(scores, key=scores.__getitem__, reverse=True)[:1] for _, scores in scored)
+        return [[self.names_by_key.get(key, key) for key in keys] for keys in best]
+
+    def beyond_the_head(self) -> np.ndarray:
+        return self._targets[1] == 0
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
         columns = (
@@ -142,13 +196,21 @@ class Vqa(DownstreamTask):
         accuracies = defaultdict(list)
         for [number], answers, ready, kind in zip(outputs, *columns, strict=True):
             answer = self.label_names[number]
-            if ready is None:
+            if ready is None and self.key is KEYS["official"]:
                 accuracy = vqa_accuracy(answer, answers)
             else:
-                accuracy = _scores(answers, ready).get(_normalise(answer), 0.0)
+                accuracy = _scores(answers, ready, self.key).get(self.key(answer), 0.0)
             for name in ["accuracy", *([f"accuracy ({kind})"] if kind else [])]:
                 accuracies[name].append(accuracy)
         return {name: fmean(values) for name, values in sorted(accuracies.items())}
+
+    def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
+        if not (self.settings.spelling or is_benchmark(self.corpus.data, self.corpus.rows)):
+            logger.warning(
+                "This model learned by VQA's official rule, under which B+ is B- and -5 is 5, and "
+                "is scored by it. A run that starts from it learns such answers apart."
+            )
+        return super().evaluate(runner, scratch)
 
     def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
         answers = [
@@ -170,9 +232,9 @@ class Vqa(DownstreamTask):
         """Each example's start and count in the answers' numbers and scores, laid end to end."""
         numbers = defaultdict(list)
         for number, name in enumerate(self.label_names):
-            numbers[_normalise(name)].append(number)
+            numbers[self.key(name)].append(number)
         counts, pairs = [], []
-        for _, scores in _scored_answers(self.corpus.data, self.corpus.rows):
+        for _, scores in _scored_answers(self.corpus.data, self.corpus.rows, self.key):
             own = [(n, score) for answer, score in scores.items() for n in numbers.get(answer, ())]
             counts.append(len(own))
             pairs += own
@@ -180,24 +242,37 @@ class Vqa(DownstreamTask):
         return starts_of(np.array(counts)), np.array(counts), labels.astype(np.int64), values
 
 
-_normalise = cache(normalise_answer)
+def is_benchmark(data: ExampleData, rows: np.ndarray) -> bool:
+    """Tell whether these are the questions of VQA or VizWiz, or the original's ready targets.
+
+    Such a question has an image that is named as the benchmark's are, and ten answers or a type.
+    """
+    if "answer_scores" in data.columns:
+        return True
+    answers = data.column("answers", rows)
+    if answers.null_count == len(answers):
+        return False
+    is_typed = data.column("answer_type", rows).is_valid()
+    is_shaped = pc.or_(pc.equal(answers.value_lengths(), 10), is_typed)
+    images = pc.list_element(data.column("images", rows), 0)
+    return pc.mean(pc.and_(is_shaped, pc.match_substring_regex(images, BENCHMARK))).as_py() > 0.5
 
 
 def _scored_answers(
-    data: ExampleData, rows: np.ndarray
+    data: ExampleData, rows: np.ndarray, key: Key
 ) -> Iterator[tuple[list[str], dict[str, float]]]:
     columns = [data.column(name, rows) for name in ("answers", "answer_scores")]
     for start in range(0, len(rows), 8192):
         chunks = (column.slice(start, 8192).to_pylist() for column in columns)
         for answers, ready in zip(*chunks, strict=True):
-            yield answers, _scores(answers, ready)
+            yield answers, _scores(answers or [], ready, key)
 
 
-def _scores(answers: list[str], ready: list[float] | None) -> dict[str, float]:
-    """The target of each normalised answer."""
+def _scores(answers: list[str], ready: list[float] | None, key: Key) -> dict[str, float]:
+    """The target of each answer, by its key."""
     if ready is not None:
-        return dict(zip(map(_normalise, answers), ready, strict=True))
-    votes = Counter(map(_normalise, answers))
+        return dict(zip(map(key, answers), ready, strict=True))
+    votes = Counter(map(key, answers))
     return {answer: vote_score(count, len(answers)) for answer, count in votes.items()}
 
 

@@ -11,6 +11,7 @@ import xxhash
 from uniter.files import write_json
 from uniter.tasks.pretraining.source import Objective
 from uniter.tasks.pretraining.task import Validation
+from uniter.train.accounting import account_for_evaluation
 from uniter.train.saved import SavedModel
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,8 @@ def evaluate(*arguments: Any, out: str | Path | None = None, **options: Any) -> 
                 shutil.rmtree(scratch)
     if folder and is_main:
         write_json(folder / "scores.json", scores)
+    if is_main:
+        logger.info("%s", account_for_evaluation(saved))
     return scores
 
 
@@ -48,6 +51,7 @@ def _fingerprint(saved: SavedModel) -> str:
     for name in sorted(checkpoint.tensors):
         digest.update(checkpoint.tensors[name].float().contiguous().numpy().data)
     digest.update(corpus.text(np.arange(len(corpus))).input_ids.data)
+    digest.update(np.ascontiguousarray(corpus.images).data)
     for store in corpus.store.stores:
         digest.update(store.fingerprint)
     return digest.hexdigest()

@@ -13,23 +13,29 @@ from uniter.data.example_data import ExampleData
 from uniter.data.vectors import VectorColumn, vector_names
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
+from uniter.tasks.finetuning.labels import with_more_labels
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.run import Finetuning
 from uniter.tasks.finetuning.task import TaskSettings
 from uniter.tasks.registry import TASKS, trained_task
 from uniter.tasks.task import Share
+from uniter.tasks.vqa import OFFICIAL_COUNT, VqaSettings
 from uniter.train.checks.quick import preflight
-from uniter.train.checks.texts import check_tokenizer
+from uniter.train.checks.texts import check_tokenizer, check_words
 from uniter.train.config import FinetuneConfig
+from uniter.train.data_rules import FIRST, data_rules
 from uniter.train.engine import World
 from uniter.train.run import run_to_end
 from uniter.train.saved import scoring_share
-from uniter.train.splits import validation_corpus
+from uniter.train.splits import open_data, validation_corpus
 from uniter.train.start import build_model, load_start, room_for_wordpieces
 
 
 def finetune(config: FinetuneConfig) -> Path:
     """Start, resume or recognise as finished the run in `config.output`. Returns its model."""
+    if isinstance(task := config.task, VqaSettings) and data_rules(config) == FIRST:
+        least = {"min_answer_count": task.min_answer_count or OFFICIAL_COUNT}  # as it was recorded
+        config = config.model_copy(update={"task": task.model_copy(update=least)})
     return run_to_end(config, build_finetuning)
 
 
@@ -50,9 +56,7 @@ def build_finetuning(
     findings = list(check_tokenizer(config.model, checkpoint, tokenizer)) if tokenizer else []
     if tokenizer:
         task_class.extend_tokenizer(tokenizer)
-    data = checked or ExampleData(
-        config.data.examples, config.data.features, tokenizer, task_class.needs
-    )
+    data = checked or open_data(config, config.data, tokenizer, task_class.needs)
     rows = task_class.training_rows(data, config.data.train_split)
     checkpoint, settings = _with_head(checkpoint.without("region_classifier"), config, data, rows)
     data.needs = replace(data.needs, vectors=checkpoint.config.vector_names)
@@ -65,6 +69,7 @@ def build_finetuning(
     corpus = open_corpus(data, rows, min(config.max_wordpieces, room))
     held_out = validation_corpus(data, config.data, room)
     if not checked:
+        findings += check_words(held_out, "validation") if held_out else []
         preflight(config, {"data": corpus}, findings)
     scoring = scoring_share(world, config.tokens_per_pack)
     validation = task_class(settings, model.config, held_out, scoring) if held_out else None
@@ -75,14 +80,24 @@ def build_finetuning(
 def _with_head(
     checkpoint: Checkpoint, config: FinetuneConfig, data: ExampleData, rows: np.ndarray
 ) -> tuple[Checkpoint, TaskSettings]:
-    """A checkpoint of the same task keeps its head and labels, unless another fusion is named."""
+    """A checkpoint of the same task keeps its head, unless another fusion is named.
+
+    The head gains the labels that are new in `rows`.
+    """
     settings, task_class = config.task, TASKS[config.task.name]
-    model_class = task_class.model_class
+    model_class, is_current = task_class.model_class, data_rules(config) != FIRST
     fusion = _fusion_field(config, checkpoint, data, rows)
     same_fusion = fusion is None or _design(fusion) == _design(checkpoint.config.fusion or {})
-    if trained_task(checkpoint) == settings.name and same_fusion and not config.model.new_head:
+    keeps = trained_task(checkpoint) == settings.name and same_fusion and not config.model.new_head
+    if is_current:
+        stored = checkpoint.fields.get("task") if keeps else None
+        settings = task_class.with_defaults(settings, data, rows, stored or {})
+    if keeps:
         checkpoint = model_class.adapt(checkpoint)
         settings = _with_structure_of(checkpoint, settings)
+        known = checkpoint.config.labels
+        if is_current and (new := task_class.new_labels(settings, data, rows, known)):
+            checkpoint = with_more_labels(checkpoint, model_class, new)
     else:
         checkpoint = model_class.adapt(checkpoint.without("fusion", *model_class.head_modules))
         blank = {"task": None, "problem_type": None, "fusion": fusion}

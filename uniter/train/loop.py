@@ -18,6 +18,7 @@ from uniter.train import signals
 from uniter.train.best import Best
 from uniter.train.checkpoints import Checkpoints, Progress
 from uniter.train.config import TrainConfig
+from uniter.train.data_rules import data_rules
 from uniter.train.engine import Engine, TrainingState, World, build_engine
 from uniter.train.log import RunLog
 from uniter.train.output import Output
@@ -80,9 +81,9 @@ class _Loop:
                 self._step(number, step)
                 if _due(number, config.log_every):
                     self.log.flush()
-                self._validate_if_owed()
                 if _due(number, config.save_every):
-                    self._save()
+                    self._save()  # first, as validation may run out of memory
+                self._validate_if_owed()
                 yield step
         except Stopped:
             self._save()
@@ -111,7 +112,12 @@ class _Loop:
             return runner.call(*arguments)
 
         self.log.flush()
-        scores = self.task.validate(replace(runner, call=call))
+        try:
+            scores = self.task.validate(replace(runner, call=call))
+        except Exception:
+            if self.engine.world.size == 1:  # saving takes all ranks, and the others may go on
+                self._save()
+            raise
         self.log.scores(number, scores)
         self.best.consider(number, self.task.merit(scores))
         self.progress = Progress(number)
@@ -155,7 +161,7 @@ def _start(
         engine.restore(state)
     paths = Paths.choose(config, world, model.config)
     paths.apply(config, engine)
-    output.write_record(world, paths._asdict())
+    output.write_record(world, paths._asdict() | {"data_rules": data_rules(config)})
     logger.info(
         "Training on %d x %s in %s, %s, with %s",
         world.size,

@@ -18,7 +18,7 @@ from uniter.train.config import MixedDataSettings, PretrainConfig
 from uniter.train.engine import World
 from uniter.train.run import run_to_end
 from uniter.train.saved import scoring_share
-from uniter.train.splits import validation_corpus
+from uniter.train.splits import open_data, validation_corpus
 from uniter.train.start import build_model, load_start, room_for_wordpieces
 
 
@@ -42,11 +42,7 @@ def build_pretraining(
     data = []
     for name, settings in config.data.items():
         needs = needs_of(settings)
-        table = (
-            checked[name]
-            if checked
-            else ExampleData(settings.examples, settings.features, tokenizer, needs)
-        )
+        table = checked[name] if checked else open_data(config, settings, tokenizer, needs)
         room = room_for_wordpieces(checkpoint.config, needs.texts_per_sequence)
         training = Corpus(table, table.rows(settings.train_split), min(config.max_wordpieces, room))
         validation = validation_corpus(table, settings, room)

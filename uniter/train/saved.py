@@ -17,7 +17,7 @@ from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.registry import PRETRAINING, TASKS, stored_settings, trained_task
 from uniter.tasks.task import Share
 from uniter.train.checks.findings import Findings
-from uniter.train.checks.texts import check_tokenizer
+from uniter.train.checks.texts import check_tokenizer, check_words
 from uniter.train.config import TOKENS_PER_PACK, ModelSettings
 from uniter.train.engine import World
 from uniter.train.paths import fits_kernels, warn_unavailable
@@ -91,6 +91,7 @@ class SavedModel:
         data = ExampleData(Path(examples), list(map(Path, stores)), vocabulary, needs)
         room = room_for_wordpieces(checkpoint.config, needs.texts_per_sequence)
         self.checkpoint, self.corpus = checkpoint, open_corpus(data, data.rows(split), room)
+        Findings(check_words(self.corpus, split)).enforce()
         if name == PRETRAINING and needs is vcr.Vcr.needs:
             self.corpus = vcr.with_true_choices(self.corpus)
 

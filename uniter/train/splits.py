@@ -2,13 +2,29 @@
 
 import logging
 
+from transformers import PreTrainedTokenizerBase
+
 from uniter.data.corpus import Corpus, open_corpus
-from uniter.data.example_data import ExampleData
+from uniter.data.example_data import ExampleData, Needs
 from uniter.data.examples import canonical_split
 from uniter.errors import UniterError
-from uniter.train.config import DataSettings
+from uniter.train.config import DataSettings, TrainConfig
+from uniter.train.data_rules import FIRST, data_rules
 
 logger = logging.getLogger(__name__)
+
+
+def open_data(
+    config: TrainConfig,
+    settings: DataSettings,
+    tokenizer: PreTrainedTokenizerBase | None,
+    needs: Needs,
+) -> ExampleData:
+    """Open one of a run's data sets, with the splits that the run began with."""
+    data = ExampleData(settings.examples, settings.features, tokenizer, needs)
+    if data_rules(config) == FIRST:
+        data.keep_splits_as_stored()
+    return data
 
 
 def validation_corpus(data: ExampleData, settings: DataSettings, room: int) -> Corpus | None:

@@ -1,25 +1,98 @@
 """Label names, which a model carries in its config."""
 
-from collections.abc import Sequence
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
+import torch
 
-from uniter.data.corpus import Corpus
+from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.files import read_json
+from uniter.metrics.spelling import label_key
+from uniter.model.checkpoint import Checkpoint
+from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
+
+logger = logging.getLogger(__name__)
 
 MAX_LABELS = 100_000
+SHOWN = 5
+
+# Gives the spellings of one label the same text.
+Key = Callable[[str], str]
+
+
+class LabelSettings(TaskSettings):
+    """`spelling` says which labels are the same. It is None in a model that does not record it."""
+
+    spelling: Literal["careful", "exact"] | None = None
+
+
+class NamedLabels(DownstreamTask):
+    """A task whose outputs are the labels found in its training rows.
+
+    Training, scoring and analyses all compare labels by the one function that `key_for` gives.
+    """
+
+    Settings: ClassVar[type[TaskSettings]] = LabelSettings
+
+    @classmethod
+    def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
+        """Return the labels that a new head would get for these rows."""
+        raise NotImplementedError
+
+    @classmethod
+    def key_for(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> Key:
+        return label_key if getattr(settings, "spelling", None) == "careful" else str
+
+    @classmethod
+    def with_defaults(
+        cls, settings: Any, data: ExampleData, rows: np.ndarray, stored: dict[str, Any]
+    ) -> Any:
+        if not hasattr(settings, "spelling"):
+            return settings
+        spelling = settings.spelling or stored.get("spelling") or "careful"
+        return settings.model_copy(update={"spelling": spelling})
+
+    @classmethod
+    def new_labels(
+        cls, settings: Any, data: ExampleData, rows: np.ndarray, known: list[str]
+    ) -> list[str]:
+        key = cls.key_for(settings, data, rows)
+        keys = set(map(key, known))
+        return [name for name in cls.find_labels(settings, data, rows) if key(name) not in keys]
+
+    @cached_property
+    def key(self) -> Key:
+        return self.key_for(self.settings, self.corpus.data, self.corpus.rows)
+
+    @cached_property
+    def names_by_key(self) -> dict[str, str]:
+        """The model's name for each key. Of two that share one, it is the first."""
+        return {self.key(name): name for name in reversed(self.label_names)}
+
+
+def commonest_spellings(labels: Iterable[Counter[str]]) -> list[str]:
+    """Name each label by its commonest spelling, and log those that have several."""
+    ranked = [[spelling for spelling, _ in counts.most_common()] for counts in labels]
+    if merged := [" = ".join(map(repr, names[:SHOWN])) for names in ranked if len(names) > 1]:
+        message = "%d labels have several spellings, which are read as one: %s"
+        logger.info(message, len(merged), "; ".join(merged[:SHOWN]))
+    return [names[0] for names in ranked]
 
 
 def label_fields(names: Sequence[str]) -> dict[str, Any]:
     if len(names) > MAX_LABELS:
         raise UniterError(
             f"There are {len(names):,} different labels, and the limit is {MAX_LABELS:,}. "
-            "Check that the right column was imported as the label."
+            "Check that the right column was imported as the label. For VQA, you can also raise "
+            "task.min_answer_count."
         )
     return {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}
 
@@ -37,15 +110,25 @@ def read_label_names(path: Path) -> list[str]:
     return names
 
 
-def label_numbers(
-    corpus: Corpus, labels: pa.Array, names: list[str], owners: np.ndarray
-) -> np.ndarray:
-    """Each label's place in `names`. `owners` are the examples that the labels belong to."""
-    numbers = np.asarray(pc.index_in(labels, pa.array(names)).fill_null(-1), np.int64)
-    if (unknown := numbers < 0).any():
-        corpus.data.refuse(
-            corpus.rows[np.unique(owners[unknown])],
-            f"have a label that the model lacks, such as {labels[unknown.argmax()].as_py()!r}",
-            f"Its labels are {', '.join(names[:20])}. Correct them, or set model.new_head=true.",
-        )
-    return numbers
+def with_more_labels(
+    checkpoint: Checkpoint, model_class: type[UniterForTask], labels: list[str]
+) -> Checkpoint:
+    """Add an output to the head for each of `labels`. The others keep their numbers and weights."""
+    config, shown = checkpoint.config, ", ".join(map(repr, labels[:SHOWN]))
+    wider = checkpoint.with_fields(**label_fields([*config.labels, *labels]))
+    with torch.device("meta"):
+        wanted = model_class(wider.config).state_dict()
+    grown = {}
+    for name, old in checkpoint.tensors.items():
+        if name not in wanted or wanted[name].shape == old.shape:
+            continue
+        new = config.initializer_range * torch.randn(len(labels), *old.shape[1:])
+        # Around the mean of the others, a new label starts out no likelier than they are.
+        grown[name] = torch.cat([old.float(), old.float().mean(0) + new])
+        if grown[name].shape != wanted[name].shape:
+            raise UniterError(
+                f"The head in {checkpoint.source} cannot take new labels, such as {shown}. "
+                "Set model.new_head=true."
+            )
+    logger.info("Adding %d labels to the head of %s: %s", len(labels), checkpoint.source, shown)
+    return replace(wider, tensors=wider.tensors | grown)

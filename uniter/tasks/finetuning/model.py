@@ -188,8 +188,13 @@ class UniterForTask(UniterPreTrainedModel):
     def pack_outputs(self, pack: Pack) -> dict[str, Tensor]:
         """In evaluation, an example's label is its number."""
         [targets] = pack.targets.values()
-        outputs = self.summarise(self.logits(self.embed(pack.batch))).reshape(len(targets.real), -1)
-        return {"example": targets.labels[targets.real], "output": outputs[targets.real]}
+        logits, count = self.logits(self.embed(pack.batch)), len(targets.real)
+        columns = {
+            "example": targets.labels,
+            "output": self.summarise(logits).reshape(count, -1),
+            "is_nan": logits.reshape(count, -1).sum(1).isnan(),  # which an argmax would hide
+        }
+        return {name: values[targets.real] for name, values in columns.items()}
 
     @property
     def stages(self) -> int:

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from array import array
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,28 @@ def write_json_lines(path: Path, rows: Iterable[dict[str, Any]]) -> Path:
     with atomic(path) as scratch, scratch.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
     return path
+
+
+class LineSpool:
+    """JSON Lines that wait on disk, to be written in another order."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._starts = path, array("q")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(b"")
+
+    def add(self, rows: Iterable[dict[str, Any]]) -> None:
+        with self._path.open("ab") as file:
+            for row in rows:
+                self._starts.append(file.tell())
+                file.write(json.dumps(row).encode() + b"\n")
+
+    def write(self, path: Path, order: Iterable[int]) -> Path:
+        with atomic(path) as scratch, scratch.open("wb") as out, self._path.open("rb") as file:
+            for number in order:
+                file.seek(self._starts[number])
+                out.write(file.readline())
+        return path
 
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> Path:

@@ -1,7 +1,7 @@
 """The base of every downstream task: examples to sequences, and outputs to scores and files."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, Self
@@ -74,6 +74,20 @@ class DownstreamTask:
         """Add the task's own tokens, if it has any."""
 
     @classmethod
+    def with_defaults(
+        cls, settings: Any, data: ExampleData, rows: np.ndarray, stored: dict[str, Any]
+    ) -> Any:
+        """Fill in the settings that depend on the data, or on the kept head's `stored` ones."""
+        return settings
+
+    @classmethod
+    def new_labels(
+        cls, settings: Any, data: ExampleData, rows: np.ndarray, known: list[str]
+    ) -> list[str]:
+        """Return the labels that a head with the `known` ones must gain to learn these rows."""
+        return []
+
+    @classmethod
     def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
         """The config fields, such as label names, of a head that is to learn these rows."""
         return {}
@@ -130,6 +144,10 @@ class DownstreamTask:
         """For analyses that go by label: the labels of each of these labelled examples."""
         return [["all"]] * len(examples)
 
+    def beyond_the_head(self) -> np.ndarray:
+        """Return [examples], true where the model has no output for what an example's label is."""
+        return np.zeros(len(self.corpus), bool)
+
     def begin(self, examples_per_step: int) -> None:
         """Called before training, for a task whose steps need more than one kind of pack."""
 
@@ -157,8 +175,6 @@ class DownstreamTask:
         examples = self.corpus.rows.argsort()
         outputs = self.sweep(runner, self.sequences, len(self.corpus))[examples]
         known = self.labelled(self.corpus.data, self.corpus.rows[examples])
-        if known.any() and not known.all():
-            logger.warning("%d examples have no label: predicted, but not scored", (~known).sum())
         scores = self.scores(examples[known], outputs[known]) if known.any() else {}
         return Result(scores, lambda folder: self.write(examples, outputs, folder))
 
@@ -170,15 +186,34 @@ class DownstreamTask:
         head: str | None = None,
     ) -> np.ndarray:
         """The model's outputs [count, ...] for items whose `sequences` go by their numbers."""
+        parts = self.stream(runner, sequences, count, head)
+        return np.concatenate([outputs for _, outputs in parts])
+
+    def stream(
+        self,
+        runner: Runner,
+        sequences: Callable[[np.ndarray], Sequences],
+        count: int,
+        head: str | None = None,
+        most: int | None = None,
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield `sweep` in order, as the numbers and the outputs of at `most` items at a time."""
         packer = Packer(self.settings.name, {head or self.settings.name: 1.0}, self.share)
 
         def step(which: slice) -> Step:
             numbers = np.arange(which.start, which.stop)
-            return packer.load(Draft.per_example(sequences(numbers), numbers))
+            return packer.load(Draft.per_example(sequences(numbers).for_scoring(), numbers))
 
         size = SWEEP_SEQUENCES * self.share.ranks // len(sequences(np.arange(1)).lengths)
-        found = runner.sweep(step, count, size)
-        return found["output"][found["example"].argsort()]
+        for found in runner.stream(step, count, min(size, most or size)):
+            if "is_nan" in found and found["is_nan"].any():
+                first = sequences(found["example"][found["is_nan"]][:1]).names()[0]["id"]
+                raise UniterError(
+                    f"The model gives NaN for the example {first!r} of {self.corpus.data}. "
+                    "Use the precision fp32, or an earlier checkpoint."
+                )
+            order = found["example"].argsort()
+            yield found["example"][order], found["output"][order]
 
     def values(self, column: str, examples: np.ndarray) -> list[Any]:
         return self.corpus.data.column(column, self.corpus.rows[examples]).to_pylist()

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 import numpy as np
@@ -35,6 +35,7 @@ class Pretraining:
         seed: int,
         wra_weight: float = wra.WEIGHT,
     ) -> None:
+        self.data = data
         self.sources: list[Source] = []
         self._validations: list[Validation] = []
         self._examples_per_step = examples_per_step
@@ -62,6 +63,11 @@ class Pretraining:
         index, turn = self._mixture[number]
         source = self.sources[index]
         return source.packer.load(source.step(turn, self._examples_per_step))
+
+    def steps_on(self, data_set: DataSet) -> int:
+        """Return how many of the run's steps draw their examples from this data set."""
+        pairs = zip(self.sources, self._mixture.counts, strict=True)
+        return sum(int(count) for source, count in pairs if source.corpus is data_set.train)
 
     def validate(self, runner: Runner) -> dict[str, float]:
         return {k: v for each in self._validations for k, v in each.scores(runner).items()}
@@ -96,7 +102,8 @@ class Validation:
     ) -> dict[str, float]:
         def step(which: slice) -> Step:
             pairs = stream.take(which.start, which.stop - which.start)
-            return source.packer.load(source.draft(pairs, which.start))
+            draft = source.draft(pairs, which.start)
+            return source.packer.load(replace(draft, sequences=draft.sequences.for_scoring()))
 
         outputs, scores = runner.sweep(step, len(source.corpus), SWEEP_SEQUENCES), {}
         for name in source.packer.weights:

@@ -88,7 +88,7 @@ class AllPairs:
     def _embed(self, method: str, examples: np.ndarray) -> Any:
         corpus = self._corpus
         images = corpus.images[examples, : 1 if method == "embed_regions" else 0]
-        sequences = Sequences.of(corpus, corpus.text(examples), images)
+        sequences = Sequences.of(corpus, corpus.text(examples), images).for_scoring()
         batch = sequences.read(Capacity.holding(sequences.text_lengths, sequences.region_counts))
         return self._runner.call(method, to_device(batch, self._runner.device))
 

@@ -10,6 +10,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 from uniter.data.corpus import Corpus
 from uniter.data.plan import check_has_negatives
 from uniter.data.sequences import Sequences
+from uniter.errors import UniterError
 from uniter.metrics.retrieval import recalls
 from uniter.settings import Probability
 from uniter.tasks.finetuning.predictions import write_json_lines
@@ -132,6 +133,10 @@ class Retrieval(DownstreamTask):
 
     def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
         scores, text_scores = self.rankings(runner, scratch)
+        if np.isnan(scores.max()):
+            raise UniterError(
+                "The model gives NaN. Use the precision fp32, or an earlier checkpoint."
+            )
 
         def write(folder: Path) -> Path:
             ids = np.array(self.corpus.column("id").to_pylist(), object)

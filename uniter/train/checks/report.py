@@ -39,7 +39,8 @@ def check(
     run.run()
     if leaks:
         _write_leaks(run.leaks, Path(leaks))
-    return _report(run.findings) | {"complete": run.is_whole, "run": run.plan}
+    rows = list(map(asdict, run.accounts))
+    return _report(run.findings) | {"complete": run.is_whole, "run": run.plan, "rows": rows}
 
 
 def _check_stores(folders: list[Path | Url], quick: bool) -> dict[str, Any]:

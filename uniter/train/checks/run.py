@@ -13,8 +13,11 @@ from uniter.data.example_data import Needs
 from uniter.data.store import FeatureStore
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks import vcr
+from uniter.tasks.finetuning.run import Finetuning
 from uniter.tasks.pretraining.model import UniterForPreTraining
+from uniter.tasks.pretraining.task import Pretraining
 from uniter.tasks.registry import TASKS
+from uniter.train.accounting import RowAccount, account_for_run
 from uniter.train.checks.findings import SHOWN, Finding, Findings
 from uniter.train.checks.leaks import Leak, Split, find_leaks
 from uniter.train.checks.quick import held_out_splits, matched_split, scores_by_image
@@ -42,6 +45,7 @@ class RunCheck:
     Attributes:
         quick: whether to read only a sample of each store.
         examples: how many of each data set can be trained on.
+        accounts: what the run would do with each table's rows, if it can be built.
         is_whole: whether every check could be made. A fault can stand in the way of later ones.
     """
 
@@ -50,6 +54,7 @@ class RunCheck:
     findings: Findings = field(default_factory=Findings)
     leaks: list[Leak] = field(default_factory=list)
     examples: dict[str, int] = field(default_factory=dict)
+    accounts: list[RowAccount] = field(default_factory=list)
     is_whole: bool = False
 
     def run(self) -> None:
@@ -144,7 +149,7 @@ class RunCheck:
         corpus = attempt(lambda: open_corpus(data, data.rows(settings.train_split), most))
         validation = attempt(lambda: validation_corpus(data, settings, room))
         for split, each in ("training", corpus), ("validation", validation):
-            self.findings.add(check_texts(each, split, self._tokenizer, size) if each else [])
+            self.findings.add(check_texts(each, split, size) if each else [])
         self.examples |= {name: len(corpus)} if corpus else {}
         return [train] if train else []
 
@@ -156,12 +161,14 @@ class RunCheck:
             config = config.model_copy(update={"model": model})
 
         def build() -> bool:
+            task: Finetuning | Pretraining
             world = World(config.precision, config.deepspeed)
             if isinstance(config, PretrainConfig):
-                build_pretraining(config, world, tables)
+                *_, task = build_pretraining(config, world, tables)
             else:
-                _, _, task = build_finetuning(config, world, tables["data"])
+                *_, task = build_finetuning(config, world, tables["data"])
                 self.examples["data"] = len(task.train.corpus)
+            self.accounts = account_for_run(config, task)
             return True
 
         self.is_whole = bool(sieve(build, self.findings, "the config"))

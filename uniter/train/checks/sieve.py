@@ -1,7 +1,6 @@
 """Going on past bad examples, so that one pass finds all that a run would meet one by one."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -17,10 +16,6 @@ class Exhausted(UniterError):
 
 class SievedData(ExampleData):
     """Its splits lack the rows in `bad`."""
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.bad = np.zeros(0, np.int64)
 
     def rows(self, splits: str | Sequence[str]) -> np.ndarray:
         rows = super().rows(splits)

@@ -12,7 +12,6 @@ from uniter.train.checks.findings import SHOWN, Finding, Severity
 from uniter.train.config import ModelSettings
 from uniter.train.start import load_tokenizer
 
-MOSTLY_UNKNOWN = 0.5  # of a text's wordpieces
 OWN = "Leave model.tokenizer out, to use the model's own."
 
 
@@ -43,47 +42,56 @@ def check_tokenizer(
         yield Finding("fault", "tokenizer-mismatch", settings.tokenizer, problem, OWN)
 
 
-def check_texts(
-    corpus: Corpus, split: str, tokenizer: PreTrainedTokenizerBase, vocab_size: int
-) -> Iterator[Finding]:
-    data = corpus.data
-
-    def about(
-        rows: np.ndarray, severity: Severity, kind: str, what: str, remedy: str
-    ) -> Iterator[Finding]:
-        if len(rows):
-            problem = f"{len(rows):,} of the {len(corpus):,} examples in {split} have {what}."
-            first = data.names(np.sort(rows)[:SHOWN])
-            yield Finding(severity, kind, str(data), problem, remedy, len(rows), first)
-
-    rows, ids, lengths = corpus.rows, data.wordpieces.ids, data.wordpieces.lengths.sum(1)
-    ends = lengths.cumsum()
-
-    def per_row(is_chosen: np.ndarray) -> np.ndarray:
-        owners = ends.searchsorted(np.flatnonzero(is_chosen), side="right")
-        return np.bincount(owners, minlength=len(ends))[rows]
-
-    yield from about(
-        rows[per_row(ids >= vocab_size) > 0],
+def check_texts(corpus: Corpus, split: str, vocab_size: int) -> Iterator[Finding]:
+    wordpieces = corpus.data.wordpieces
+    yield from _about(
+        corpus,
+        split,
+        wordpieces.count(wordpieces.ids >= vocab_size)[corpus.rows] > 0,
         "fault",
         "ids-past-vocabulary",
         f"wordpieces past the {vocab_size:,} that the model has",
         "Name the tokenizer that it was trained with in model.tokenizer.",
     )
-    yield from about(
-        rows[corpus.cut_counts > 0],
+    yield from _about(
+        corpus,
+        split,
+        corpus.cut_counts > 0,
         "warning",
         "cut-texts",
         f"a text that is cut to {corpus.piece_counts.max()} wordpieces",
         "In training, max_wordpieces sets that, up to what the model's positions hold.",
     )
-    yield from about(
-        rows[per_row(ids == tokenizer.unk_token_id) > MOSTLY_UNKNOWN * lengths[rows]],
-        "warning",
-        "unknown-words",
-        "a text that is mostly unknown to the tokenizer",
-        "Start from a BERT of the texts' language, or leave them out.",
-    )
+    yield from check_words(corpus, split)
+
+
+def check_words(corpus: Corpus, split: str) -> Iterator[Finding]:
+    """Find the texts that the model cannot read. Ready vectors alone have none."""
+    if corpus.store.stores:
+        yield from _about(
+            corpus,
+            split,
+            corpus.data.is_mostly_unknown[corpus.rows],
+            "warning",
+            "unknown-words",
+            "a text in which most words are unknown to the tokenizer",
+            "The model reads each as [UNK]. Start from a BERT of the texts' language.",
+        )
+
+
+def _about(
+    corpus: Corpus,
+    split: str,
+    is_affected: np.ndarray,
+    severity: Severity,
+    kind: str,
+    what: str,
+    remedy: str,
+) -> Iterator[Finding]:
+    if len(rows := corpus.rows[is_affected]):
+        problem = f"{len(rows):,} of the {len(corpus):,} examples in {split} have {what}."
+        first = corpus.data.names(np.sort(rows)[:SHOWN])
+        yield Finding(severity, kind, str(corpus.data), problem, remedy, len(rows), first)
 
 
 def _lowers_case(tokenizer: PreTrainedTokenizerBase) -> bool:
