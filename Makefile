@@ -4,7 +4,7 @@ PYTHON ?= $(shell for name in python$$(cat .python-version) python3; do \
 MAMBA ?= micromamba
 VARIANT ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
 
-.PHONY: demo detectron2 test test-detectron2 gpu-wheels test-gpu lint lint-docker
+.PHONY: demo detectron2 test test-slow test-detectron2 gpu-wheels test-gpu lint lint-docker
 
 demo: .venv/.installed
 	.venv/bin/uniter demo runs/demo
@@ -16,7 +16,10 @@ detectron2: .conda/detectron2/.installed-$(VARIANT)
 PYTEST = OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist worksteal
 
 test: .venv/.installed
-	$(PYTEST)
+	$(PYTEST) -m "not slow"
+
+test-slow: .venv/.installed
+	$(PYTEST) -m slow
 
 test-detectron2: .venv/.installed detectron2
 	$(PYTEST) -m detectron2

@@ -22,7 +22,7 @@ class PaddedEncoder(nn.Module):
     It pads each batch only to its own longest sequence, with no gap between text and regions.
     """
 
-    uses_kernels = False
+    uses_kernels = is_compiled = False
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
@@ -46,6 +46,7 @@ class PaddedEncoder(nn.Module):
 
     def compile_blocks(self) -> None:
         """On a GPU as one graph, for the fewest launches. A CPU gains nothing from that."""
+        self.is_compiled = True
         on_gpu = next(self.parameters()).is_cuda
         for module in [self.bert] if on_gpu else self.bert.layer:
             module.compile()

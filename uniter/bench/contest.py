@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from uniter.bench.machine import clock, describe, watch_memory
+from uniter.bench.machine import describe, watch_memory
+from uniter.ops.devices import clock
 
 PROFILED = 20
 

@@ -3,7 +3,6 @@
 import ctypes
 import platform
 import re
-import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import median
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 
 from uniter.model.config import UniterConfig
+from uniter.ops.devices import clock
 from uniter.ops.heap import keep_freed_memory
 
 RATE_SECONDS, RATE_SAMPLES = 0.4, 9
@@ -21,13 +21,6 @@ def describe(device: torch.device) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if on_gpu else f"cpu ({platform.machine()})"
     return {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
-
-
-def clock(device: torch.device) -> float:
-    """The time, once the device has finished its work."""
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
-    return time.perf_counter()
 
 
 def matmul_limit(

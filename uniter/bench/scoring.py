@@ -5,17 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from uniter.bench import setup
 from uniter.bench.baseline import BASELINES, with_padded_encoder
 from uniter.bench.contest import Contender, contest
 from uniter.bench.setup import Options, Setup
-from uniter.bench.training import facts, variants
+from uniter.bench.training import facts
 from uniter.tasks.retrieval.all_pairs import AllPairs
 from uniter.tasks.task import Runner
-from uniter.train.config import TrainConfig
-from uniter.train.paths import Paths
-from uniter.train.saved import scoring_share
+from uniter.train.fast_paths import fits_kernels, score_with_kernels
+from uniter.train.saved import scoring_capacity, scoring_share
 
 # Images, and captions of each. Captions must fill ten packs, or the baselines would pad far more
 # than on a real split.
@@ -26,20 +26,23 @@ def bench_scoring(options: Options) -> dict[str, Any]:
     """The baselines get our sorting by length, and our embeddings made once for all pairs."""
     images, each = GPU_SIZES if torch.cuda.is_available() else CPU_SIZES
     with setup.finetuning(options, "retrieval", images=images, captions_per_image=each) as run:
-        ours = {name: _ours(run, each) for name, each in variants(run, ("kernels",)).items()}
+        ours = {"uniter": _ours(run, run.model)}
+        fused, capacity = (
+            copy.deepcopy(run.model),
+            scoring_capacity(run.task.corpus, scoring_share(run.world)),
+        )
+        if fits_kernels(run.world, fused.config) and score_with_kernels(run.world, fused, capacity):
+            ours["uniter+kernels"] = _ours(run, fused)
         baselines = {name: _baseline(run, compiled) for name, compiled in BASELINES.items()}
         result = contest(
             ours, baselines, "pairs", 1, options.repeats, run.world.device, options.profile
         )
-        return result | facts(run, options) | {"compiled": False, "graphs": False}
+        return result | facts(run, options)
 
 
-def _ours(run: Setup, config: TrainConfig) -> Contender:
+def _ours(run: Setup, model: nn.Module) -> Contender:
     world = run.world
-    model = copy.deepcopy(run.model).to(world.device, world.dtype)
-    if Paths.choose(config, world, model.config).kernels:
-        model.uniter.encoder.use_kernels()
-    yield from _score(run, world.runner(model))
+    yield from _score(run, world.runner(copy.deepcopy(model).to(world.device, world.dtype)))
 
 
 def _baseline(run: Setup, compiled: bool) -> Contender:

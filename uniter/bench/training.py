@@ -17,8 +17,9 @@ from uniter.ops.precision import DTYPES, Precision
 from uniter.tasks.task import Step
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World, build_engine
+from uniter.train.fast_paths import FastPaths
 from uniter.train.loop import take_steps
-from uniter.train.paths import Paths
+from uniter.train.output import Output
 
 
 def bench_pretrain(options: Options) -> dict[str, Any]:
@@ -38,13 +39,13 @@ def bench_zero(options: Options) -> dict[str, Any]:
         if world.zero_stage is None or world.size > 1:
             raise UniterError("Start this as `deepspeed --num_gpus 1 --module uniter bench zero`.")
         _, dealt = same_examples(run.kinds, run.config.examples_per_step)
-        name, config = f"zero{world.zero_stage}", run.config
-        ours = {name: _ours(run, config, world, dealt, name)}
-        plain = {"plain": _ours(run, config, world.without_deepspeed(), dealt, "plain")}
+        name = f"zero{world.zero_stage}"
+        ours = {name: _ours(run, world, dealt, name)}
+        plain = {"plain": _ours(run, world.without_deepspeed(), dealt, "plain")}
         result = contest(
             ours, plain, "tokens", len(dealt), options.repeats, world.device, options.profile
         )
-        return result | facts(run, options)
+        return result | facts(run, options) | _paths_taken(run, name)
 
 
 def facts(run: Setup, options: Options) -> dict[str, Any]:
@@ -53,20 +54,16 @@ def facts(run: Setup, options: Options) -> dict[str, Any]:
         "lengths": options.lengths,
         "precision": run.world.precision,
         "examples_per_step": run.config.examples_per_step,
-    } | Paths.choose(run.config, run.world, run.model.config)._asdict()
+    }
 
 
-def variants(run: Setup, paths: tuple[str, ...] = ("graphs", "kernels")) -> dict[str, TrainConfig]:
-    """The run's config; then with each further path on that it is silent about, and that fits."""
-    name, config = "uniter", run.config
-    configs = {name: config}
-    for path in paths:
-        faster = config.model_copy(update={path: True})
-        fits = getattr(Paths.choose(faster, run.world, run.model.config), path)
-        if fits and path not in run.config.model_fields_set:
-            name, config = f"{name}+{path}", faster
-            configs[name] = config
-    return configs
+def _paths_taken(run: Setup, name: str) -> dict[str, Any]:
+    record = Output(_config_of(run, name)).read_record()
+    return {field: record[field] for field in FastPaths._fields}
+
+
+def _config_of(run: Setup, name: str) -> TrainConfig:
+    return run.config.model_copy(update={"output": run.config.output / name})
 
 
 def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
@@ -83,7 +80,7 @@ def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
         for name in offered
     }
     theirs = world.without_deepspeed(max(limits, key=limits.__getitem__))
-    ours = {name: _ours(run, each, world, dealt, name) for name, each in variants(run).items()}
+    ours = {"uniter": _ours(run, world, dealt, "uniter")}
     baselines = {name: _baseline(run, theirs, ready, on) for name, on in BASELINES.items()}
     result = contest(
         ours, baselines, "tokens", len(ready), options.repeats, world.device, options.profile
@@ -92,6 +89,7 @@ def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
     return (
         result
         | facts(run, options)
+        | _paths_taken(run, "uniter")
         | {
             "baseline_precision": theirs.precision,
             "baseline_batch_fill": float(tokens / padded),
@@ -101,9 +99,9 @@ def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
     )
 
 
-def _ours(run: Setup, config: TrainConfig, world: World, work: list[Work], name: str) -> Contender:
+def _ours(run: Setup, world: World, work: list[Work], name: str) -> Contender:
     """The real loop, with its log, reading real shards while the clock runs."""
-    config = config.model_copy(update={"output": config.output / name})
+    config = _config_of(run, name)
     for step in take_steps(config, world, copy.deepcopy(run.model), None, Repeated(work)):
         yield step.tokens
 

@@ -20,7 +20,7 @@ from uniter.inference.processor import Images, Inputs, UniterProcessor
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.loading import HUB_OPTIONS, UniterPreTrainedModel
-from uniter.ops.precision import DTYPES, Precision
+from uniter.ops.precision import Precision
 from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
@@ -60,7 +60,7 @@ class Predictor:
 
         Args:
             device: by default, the GPU if there is one.
-            precision: by default float32 for the model, and for the detector what extraction uses.
+            precision: by default the device's fastest, except that on a CPU the model is float32.
             options: those of `UniterProcessor.from_pretrained`.
         """
         hub = {key: options[key] for key in HUB_OPTIONS if key in options}
@@ -72,7 +72,9 @@ class Predictor:
             model_class, checkpoint = task.model_class, checkpoint.without("region_classifier")
         elif not (checkpoint.has("itm_output") and checkpoint.has("cls.predictions")):
             raise UniterError(f"{source} has no trained head to predict with. Finetune it first.")
-        model = model_class.from_checkpoint(checkpoint, config, dtype=DTYPES[precision or "fp32"])
+        # On a GPU, float32 would forgo both flash attention and the matrix units.
+        dtype = runtime.dtype if precision or runtime.device.type == "cuda" else torch.float32
+        model = model_class.from_checkpoint(checkpoint, config, dtype=dtype)
         options.setdefault("runtime", runtime)
         processor = UniterProcessor.from_pretrained(source, config=config, **options)
         return cls(model.to(runtime.device), processor)

@@ -14,6 +14,7 @@ from uniter.batch import Layout
 from uniter.model.config import UniterConfig
 from uniter.model.layers import Dropout, LayerNorm, Linear
 from uniter.ops.attention import Attention, prepare_attention
+from uniter.ops.residual import branch
 
 MAX_PACK_SIZES = 128
 CPU_ROWS = 16  # oneDNN multiplies matrices up to a tenth slower unless their rows are a multiple
@@ -53,8 +54,12 @@ class Block(nn.Module):
 
     def forward(self, states: Tensor, attention: Attention, rows: Tensor | None = None) -> Tensor:
         """[tokens, H] -> [tokens, H], or [len(rows), H] if only `rows` are wanted."""
-        qkv = self.qkv(states).unflatten(1, (3, self.heads, -1))
-        context = attention(qkv, self.attention_dropout if self.training else 0.0).flatten(1)
+        if self.uses_kernels:
+            qkv, states = branch(states, self.qkv.weight, self.qkv.bias)
+        else:
+            qkv = self.qkv(states)
+        probability = self.attention_dropout if self.training else 0.0
+        context = attention(qkv.unflatten(1, (3, self.heads, -1)), probability).flatten(1)
         if rows is not None:
             context, states = context.index_select(0, rows), states.index_select(0, rows)
         if self.uses_kernels:
@@ -65,9 +70,10 @@ class Block(nn.Module):
     def _finish_fused(self, context: Tensor, states: Tensor) -> Tensor:
         from uniter.ops.kernels.gelu import bias_gelu
 
-        states = self.attention_output.fused(context, states)
-        inner = bias_gelu(F.linear(states, self.intermediate.weight), self.intermediate.bias)
-        return self.output.fused(inner, states)
+        inner, states = branch(
+            self.attention_output.fused(context, states), self.intermediate.weight
+        )
+        return self.output.fused(bias_gelu(inner, self.intermediate.bias), states)
 
 
 class Encoder(nn.Module):

@@ -23,15 +23,27 @@ def costs(states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
     return 1 - words @ regions.mT, is_word, is_region
 
 
-def distances(states: Tensor, layout: Layout, kernels: bool = False) -> Tensor:
-    """[tokens, H] -> [sequences]. `kernels` says whether Triton's IPOT may run."""
-    solve = ipot
+def distances(
+    states: Tensor, layout: Layout, kernels: bool = False, compiled: bool = False
+) -> Tensor:
+    """[tokens, H] -> [sequences]. This takes the encoder's path: kernels, compiled, or eager."""
     if kernels and ipot_fits(layout.capacity.longest_text, layout.capacity.longest_regions):
-        from uniter.ops.kernels.ipot import ipot as solve
+        return _fused_distances(states, layout)
     # IPOT multiplies fifty times over, which half precision does not survive.
-    with torch.autocast(states.device.type, enabled=False):
+    with torch.autocast("cuda" if states.is_cuda else "cpu", enabled=False):
         cost, is_word, is_region = costs(states.float(), layout)
-        return (cost * solve(cost, is_word, is_region)).sum((1, 2))
+        plan = ipot(cost, is_word, is_region, compiled=(compiled or kernels) and states.is_cuda)
+        return (cost * plan).sum((1, 2))
+
+
+def _fused_distances(states: Tensor, layout: Layout) -> Tensor:
+    from uniter.ops.kernels.cosines import cosines
+    from uniter.ops.kernels.ipot import ipot
+
+    cost = 1 - cosines(states, layout)
+    is_word = torch.arange(cost.shape[1], device=cost.device) < layout.text_lengths[:, None]
+    is_region = torch.arange(cost.shape[2], device=cost.device) < layout.region_counts[:, None]
+    return (cost * ipot(cost, is_word, is_region)).sum((1, 2))
 
 
 def loss(distances: Tensor, matches: Tensor) -> Tensor:

@@ -1,4 +1,6 @@
-"""Whether torch can run on a device at all."""
+"""Whether torch can run on a device, and how long its work takes."""
+
+import time
 
 import torch
 
@@ -17,3 +19,10 @@ def check_supported(device: torch.device) -> None:
             f"of compute capability {major}.{minor}. Use a GPU of {min(built_for) / 10} or above, "
             "or set CUDA_VISIBLE_DEVICES= to use the CPU."
         )
+
+
+def clock(device: torch.device) -> float:
+    """The time, once the device has finished its work."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

@@ -1,10 +1,14 @@
 """IPOT, the inexact proximal point method for optimal transport (Xie et al., 2020)."""
 
+from collections.abc import Callable
+from functools import cache
+
 import torch
 from torch import Tensor
 
 BETA = 0.5
 ITERATIONS = 50
+COMPILED_TOGETHER = 5  # iterations. All fifty would take minutes to compile.
 
 
 def reference_ipot(cost: Tensor) -> Tensor:
@@ -20,23 +24,38 @@ def reference_ipot(cost: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def ipot(cost: Tensor, row_mask: Tensor, column_mask: Tensor) -> Tensor:
+def ipot(cost: Tensor, row_mask: Tensor, column_mask: Tensor, compiled: bool = False) -> Tensor:
     """`reference_ipot` for a padded batch of problems. Plans are zero at padding.
 
     Args:
         cost: [B, M, N], finite.
         row_mask, column_mask: [B, M] and [B, N], true where real. A problem may be empty.
+        compiled: whether to fuse the iterations, whose launches are most of their time on a GPU.
     """
     rows, columns = row_mask[:, :, None], column_mask[:, None, :]
     row_mass = (rows / rows.sum(1, keepdim=True).clamp(min=1)).to(cost.dtype)
     column_mass = (columns / columns.sum(2, keepdim=True).clamp(min=1)).to(cost.dtype)
     kernel = torch.exp(-cost / BETA) * (rows & columns)
+    iterate = _compiled_iterations() if compiled else _iterations
+    plan, sigma = torch.ones_like(cost), row_mass.clone()
+    for _ in range(ITERATIONS // COMPILED_TOGETHER):
+        plan, sigma = iterate(plan, sigma, kernel, row_mass, column_mass)
+    return plan
+
+
+def _iterations(
+    plan: Tensor, sigma: Tensor, kernel: Tensor, row_mass: Tensor, column_mass: Tensor
+) -> tuple[Tensor, Tensor]:
     # Padding has no mass, and this keeps its 0 / 0 at 0 without moving any real sum.
-    tiny = torch.finfo(cost.dtype).tiny
-    plan, sigma = torch.ones_like(cost), row_mass
-    for _ in range(ITERATIONS):
+    tiny = torch.finfo(plan.dtype).tiny
+    for _ in range(COMPILED_TOGETHER):
         plan *= kernel
         plan *= column_mass / (sigma * plan).sum(1, keepdim=True).add_(tiny)
         sigma = row_mass / plan.sum(2, keepdim=True).add_(tiny)
         plan *= sigma
-    return plan
+    return plan, sigma
+
+
+@cache
+def _compiled_iterations() -> Callable[..., tuple[Tensor, Tensor]]:
+    return torch.compile(_iterations)

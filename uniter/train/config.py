@@ -90,8 +90,8 @@ class TrainConfig(Section):
     precision: Precision | None = None
     tokens_per_pack: PositiveInt = TOKENS_PER_PACK
     compile: bool | None = None
-    kernels: bool = False
-    graphs: bool = False
+    kernels: bool | Literal["auto"] = "auto"
+    graphs: bool | Literal["auto"] = "auto"
     activation_checkpointing: bool = False
     deepspeed: str = "zero1"
     log_every: PositiveInt = 50

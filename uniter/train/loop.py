@@ -20,9 +20,9 @@ from uniter.train.checkpoints import Checkpoints, Progress
 from uniter.train.config import TrainConfig
 from uniter.train.data_rules import data_rules
 from uniter.train.engine import Engine, TrainingState, World, build_engine
+from uniter.train.fast_paths import FastPaths
 from uniter.train.log import RunLog
 from uniter.train.output import Output
-from uniter.train.paths import Paths
 from uniter.train.saver import Saver
 
 logger = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ def take_steps(
             return
         checkpoints = Checkpoints(output.checkpoints, world, saver, config.keep_checkpoints)
         state, progress = checkpoints.resume()
-        engine = _start(config, world, model, output, state)
+        engine = _start(config, world, model, task, output, state)
         del state
         best = Best(output.best, engine, saver)
         with signals.while_training():
@@ -150,16 +150,17 @@ def _start(
     config: TrainConfig,
     world: World,
     model: UniterPreTrainedModel,
+    task: Task,
     output: Output,
     state: TrainingState | None,
 ) -> Engine:
     if state:
         for name, parameter in model.named_parameters():
             parameter.data.copy_(state.weights[name])
+    paths = FastPaths.choose(config, world, model, task, output.read_record() if state else {})
     engine = build_engine(world, model, config.optimizer)
     if state:
         engine.restore(state)
-    paths = Paths.choose(config, world, model.config)
     paths.apply(config, engine)
     output.write_record(world, paths._asdict() | {"data_rules": data_rules(config)})
     logger.info(

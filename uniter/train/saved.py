@@ -4,23 +4,23 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from uniter.data.corpus import open_corpus
+from uniter.batch import Capacity
+from uniter.data.corpus import Corpus, open_corpus
 from uniter.data.example_data import ExampleData, Needs
 from uniter.data.example_table import ExampleTable
 from uniter.errors import UniterError
-from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.precision import Precision
 from uniter.tasks import vcr
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.registry import PRETRAINING, TASKS, stored_settings, trained_task
-from uniter.tasks.task import Share
+from uniter.tasks.task import SWEEP_SEQUENCES, Share
 from uniter.train.checks.findings import Findings
 from uniter.train.checks.texts import check_tokenizer, check_words
 from uniter.train.config import TOKENS_PER_PACK, ModelSettings
 from uniter.train.engine import World
-from uniter.train.paths import fits_kernels, warn_unavailable
+from uniter.train.fast_paths import score_with_kernels
 from uniter.train.start import CPU_TOKENS_PER_PACK, build_model, load_start, room_for_wordpieces
 
 
@@ -31,7 +31,7 @@ class SavedModel:
         features: none for a model of ready vectors, and for VCR up to two.
         task: by default the model's own. A pretrained model can also do "retrieval", zero-shot.
         shortlist: for a contrastive retrieval model, in place of its own. 0 scores all pairs.
-        kernels: as in a run's config.
+        kernels: whether to use the Triton kernels, once they have passed the self-check.
 
     Attributes:
         task: on this split. None for pretraining.
@@ -96,12 +96,10 @@ class SavedModel:
             self.corpus = vcr.with_true_choices(self.corpus)
 
         self.model = build_model(model_class, checkpoint, vocabulary, settings, data.store.stores)
-        self.runner = self.world.runner(self.model.to(self.world.device, self.world.dtype))
-        if kernels and fits_kernels(self.world, self.model.config):
-            encoder_of(self.model).use_kernels()
-        elif kernels:
-            warn_unavailable("kernels")
         self.share = scoring_share(self.world)
+        if kernels:
+            score_with_kernels(self.world, self.model, scoring_capacity(self.corpus, self.share))
+        self.runner = self.world.runner(self.model.to(self.world.device, self.world.dtype))
         self.task: DownstreamTask | None = None
         if task_class:
             known = stored_settings(task_class, stored)
@@ -111,3 +109,10 @@ class SavedModel:
 def scoring_share(world: World, most: int = TOKENS_PER_PACK) -> Share:
     tokens = min(most, CPU_TOKENS_PER_PACK) if world.device.type == "cpu" else most
     return Share(world.rank, world.size, tokens)
+
+
+def scoring_capacity(corpus: Corpus, share: Share) -> Capacity:
+    """The largest pack that scoring this corpus can make."""
+    tokens = share.tokens_per_pack
+    longest = int(corpus.text_lengths.max()), int(corpus.region_counts.max())
+    return Capacity(tokens, tokens, tokens, SWEEP_SEQUENCES, *longest)

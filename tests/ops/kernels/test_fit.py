@@ -13,12 +13,13 @@ from uniter.ops import kernels
         ("cuda:1", (9, 0), torch.float16, 64, True),
         ("cuda", (9, 0), torch.float32, 64, False),
         ("cuda", (9, 0), torch.bfloat16, 32, False),
-        ("cuda", (8, 0), torch.bfloat16, 64, False),
-        ("cuda", (10, 0), torch.bfloat16, 64, False),
+        ("cuda", (7, 5), torch.float16, 64, False),
+        ("cuda", (8, 0), torch.bfloat16, 64, True),
+        ("cuda", (12, 0), torch.bfloat16, 64, True),
         ("cpu", (9, 0), torch.bfloat16, 64, False),
     ],
 )
-def test_only_hopper_halves_and_heads_of_64_fit(
+def test_only_ampere_and_later_halves_and_heads_of_64_fit(
     monkeypatch, device, capability, dtype, head_size, expected
 ):
     properties = SimpleNamespace(major=capability[0], minor=capability[1])

@@ -12,7 +12,6 @@ from tests.ops.kernels.support import (
     normal,
     values_and_gradients,
 )
-from uniter.ops.kernels import gelu
 from uniter.ops.kernels.gelu import bias_gelu
 
 pytestmark = pytest.mark.usefixtures("runnable")
@@ -29,9 +28,7 @@ def assert_is_gelu(height, width, dtype):
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)
 @pytest.mark.parametrize("width", [512, 1536, 3072, 4096])
-def test_matches_reference(width, dtype, monkeypatch):
-    if not ON_GPU:  # so that a program takes several tiles here too
-        monkeypatch.setattr(gelu, "BACKWARD_PROGRAMS", 6)
+def test_matches_reference(width, dtype):
     assert_is_gelu(20001 if ON_GPU else 9, width, dtype)
 
 

@@ -59,13 +59,14 @@ def arguments_of(name):
             True,
         ),
         "bias_gelu": (matrices[0], vectors[0]),
+        "cosines": (matrices[0], *torch.tensor([[0], [1], [2]], device=DEVICE), 2, 3),
         "ipot": (normal(1, 3, 3).float().abs(), real, real),
         "adamw_step": (*buffers, normal(9), *scalars, 0.9, 0.98, 1e-6, 0.01),
     }[name]
 
 
 @pytest.mark.parametrize(
-    "name", ["short_attention", "dropout_add_norm", "bias_gelu", "ipot", "adamw_step"]
+    "name", ["short_attention", "dropout_add_norm", "bias_gelu", "cosines", "ipot", "adamw_step"]
 )
 def test_registration(name):
     torch.library.opcheck(getattr(torch.ops.uniter, name), arguments_of(name))

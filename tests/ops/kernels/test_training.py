@@ -12,8 +12,8 @@ from uniter.batch import to_device
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World, build_engine
-from uniter.train.paths import Paths
 from uniter.train.pretrain import build_pretraining
+from uniter.train.self_check import Trial
 
 pytestmark = pytest.mark.usefixtures("runnable")
 
@@ -38,7 +38,7 @@ def test_every_objective_gives_the_plain_losses_gradients_and_weights(small_conf
     world, tolerance = (World("bf16"), 0.05) if ON_GPU else (World("fp32"), 1e-4)
     model, _, task = build_pretraining(config, world)
     plain, fused = (build_engine(world, copy.deepcopy(model), config.optimizer) for _ in "ab")
-    Paths("triton", kernels=True, compiled=False, graphs=False).apply(config, fused)
+    Trial(kernels=True).apply(fused)
 
     with Operators() as operators:
         for source in task.sources[::2]:
@@ -49,6 +49,7 @@ def test_every_objective_gives_the_plain_losses_gradients_and_weights(small_conf
         "short_attention",
         "dropout_add_norm",
         "bias_gelu",
+        "cosines",
         "ipot",
         "adamw_step",
     }

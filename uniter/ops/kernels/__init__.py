@@ -1,4 +1,4 @@
-"""Triton kernels for Hopper GPUs, and which work they take.
+"""Triton kernels for NVIDIA GPUs from Ampere on, and which work they take.
 
 This file imports no Triton, which not every build of torch has. Ask here, then import the kernel.
 
@@ -10,7 +10,7 @@ from importlib.util import find_spec
 
 import torch
 
-CAPABILITY = (9, 0)
+LEAST_CAPABILITY = (8, 0)
 HEAD_SIZE = 64
 # A row of LayerNorm, and a problem of IPOT, must each stay in one program's registers.
 MAX_NORM_WIDTH = 2048
@@ -20,11 +20,11 @@ _HAS_TRITON = find_spec("triton") is not None
 
 
 def device_fits(device: torch.device) -> bool:
-    """Whether this is the kind of GPU that the kernels' tiles were chosen for."""
+    """Whether the kernels compile for this device. Their tiles were chosen on Hopper."""
     if not (_HAS_TRITON and device.type == "cuda" and torch.version.cuda):
         return False
     properties = torch.cuda.get_device_properties(device)
-    return (properties.major, properties.minor) == CAPABILITY
+    return (properties.major, properties.minor) >= LEAST_CAPABILITY
 
 
 def kernels_fit(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:

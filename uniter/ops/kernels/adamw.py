@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from uniter.ops.kernels.tiles import launch
+
 TILE = tl.constexpr(512)  # four values to a thread: one 128-bit load from each buffer
 
 
@@ -104,8 +106,6 @@ def _adamw(
 ) -> None:
     buffers, size = (master, gradient, exp_avg, exp_avg_sq, copy), len(master)
     scalars, constants = (step, learning_rate, grad_scale, overflow), (beta1, beta2, eps)
-    with torch.cuda.device_of(master):
-        _update[(triton.cdiv(size, TILE.value),)](
-            *buffers, *scalars, size, *constants, weight_decay
-        )
+    grid = (triton.cdiv(size, TILE.value),)
+    launch(_update, grid, *buffers, *scalars, size, *constants, weight_decay)
     step += overflow == 0  # only now, since every program reads it

@@ -15,6 +15,7 @@ from torch import Tensor
 from uniter.batch import Segments
 from uniter.ops.kernels import HEAD_SIZE
 from uniter.ops.kernels.masks import draw_seed, dropped_levels, kept, rescaled
+from uniter.ops.kernels.tiles import launch
 
 SIZE = tl.constexpr(HEAD_SIZE)
 TILE = tl.constexpr(64)  # the least that Hopper's matrix instructions take
@@ -106,6 +107,44 @@ def _forward(
 
 
 @triton.jit(do_not_specialize=["tokens"])
+def _backward_of_one_tile(
+    d_context: tl.tensor,
+    qkv: tl.tensor,
+    offsets: tl.tensor,
+    seed: tl.tensor,
+    log_sums: tl.tensor,
+    d_qkv: tl.tensor,
+    tokens: tl.tensor,
+    HEADS: tl.constexpr,
+    DROPPED: tl.constexpr,
+) -> None:
+    """With no sums to carry between tiles, this takes half the registers of `_backward`."""
+    WIDTH: tl.constexpr = HEADS * SIZE
+    start, length, head = _segment(offsets, HEADS)
+    if (length == 0) | (length > TILE):
+        return
+    qkv += start * 3 * WIDTH + head * SIZE
+    d_qkv += start * 3 * WIDTH + head * SIZE
+    rows, first_row = tl.arange(0, TILE), head * tokens + start
+    query, key = _load(qkv, rows, length, 3 * WIDTH), _load(qkv + WIDTH, rows, length, 3 * WIDTH)
+    value = _load(qkv + 2 * WIDTH, rows, length, 3 * WIDTH)
+    d_mixed = _load(d_context + start * WIDTH + head * SIZE, rows, length, WIDTH)
+    log_sum = tl.load(log_sums + first_row + rows, rows < length, 0.0)
+
+    weights = tl.exp2(_scores(query, key, rows < length) - log_sum[:, None])
+    used = weights
+    if DROPPED > 0:
+        mask = kept(tl.load(seed), first_row + rows, 0, TILE, DROPPED)
+        used = tl.where(mask, rescaled(weights, DROPPED), 0.0)
+    products = used * tl.dot(d_mixed, tl.trans(value))
+    used = used.to(key.dtype)
+    d_scores = ((products - weights * tl.sum(products, 1)[:, None]) * SCALE).to(key.dtype)
+    _store(d_qkv + 2 * WIDTH, rows, length, 3 * WIDTH, tl.dot(tl.trans(used), d_mixed))
+    _store(d_qkv + WIDTH, rows, length, 3 * WIDTH, tl.dot(tl.trans(d_scores), query))
+    _store(d_qkv, rows, length, 3 * WIDTH, tl.dot(d_scores, key))
+
+
+@triton.jit(do_not_specialize=["tokens"])
 def _backward(
     d_context: tl.tensor,
     qkv: tl.tensor,
@@ -123,6 +162,8 @@ def _backward(
     if DROPPED > 0:
         seed = tl.load(seed)
     start, length, head = _segment(offsets, HEADS)
+    if length <= TILE:
+        return
     qkv += start * 3 * WIDTH + head * SIZE
     d_qkv += start * 3 * WIDTH + head * SIZE
     context += start * WIDTH + head * SIZE
@@ -153,7 +194,7 @@ def _backward(
             d_value = tl.dot(tl.trans(used.to(key.dtype)), d_mixed, d_value)
             d_key = tl.dot(tl.trans(d_scores), query, d_key)
 
-            # Between tiles of keys it waits in float32. Short segments never touch that buffer.
+            # Between tiles of keys it waits in float32.
             d_query = tl.dot(d_scores, key)
             if first_key > 0:
                 d_query += _load(d_query_sums, queries, length, SIZE)
@@ -168,16 +209,9 @@ def _backward(
 
 def _launch(kernel: Any, qkv: Tensor, offsets: Tensor, probability: float, **tensors: Any) -> None:
     tokens, _, heads, _ = qkv.shape
-    with torch.cuda.device_of(qkv):
-        kernel[((len(offsets) - 1) * heads,)](
-            qkv=qkv.contiguous(),
-            offsets=offsets,
-            tokens=tokens,
-            HEADS=heads,
-            DROPPED=dropped_levels(probability),
-            **tensors,
-            **LAUNCH,
-        )
+    sizes = {"tokens": tokens, "HEADS": heads, "DROPPED": dropped_levels(probability)}
+    grid = ((len(offsets) - 1) * heads,)
+    launch(kernel, grid, qkv=qkv.contiguous(), offsets=offsets, **sizes, **tensors, **LAUNCH)
 
 
 def _empty_outputs(qkv: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
@@ -206,18 +240,10 @@ def _attend_backward(
     probability: float,
 ) -> Tensor:
     d_qkv = qkv.new_empty(qkv.shape)
-    _launch(
-        _backward,
-        qkv,
-        offsets,
-        probability,
-        d_context=d_context.contiguous(),
-        seed=seed,
-        context=context,
-        log_sums=log_sums,
-        d_qkv=d_qkv,
-        d_query_sums=log_sums.new_empty(*log_sums.shape, HEAD_SIZE),
-    )
+    both = {"d_context": d_context.contiguous(), "seed": seed, "log_sums": log_sums, "d_qkv": d_qkv}
+    sums = log_sums.new_empty(*log_sums.shape, HEAD_SIZE)
+    _launch(_backward, qkv, offsets, probability, context=context, d_query_sums=sums, **both)
+    _launch(_backward_of_one_tile, qkv, offsets, probability, **both)
     return d_qkv
 
 

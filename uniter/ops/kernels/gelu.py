@@ -8,11 +8,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uniter.ops.kernels.tiles import MULTIPROCESSORS, load_float32, locate
+from uniter.ops.kernels.tiles import launch, load_float32, locate, multiprocessors
 
 ROWS, COLUMNS = tl.constexpr(4), tl.constexpr(512)
 WARPS = 2
-BACKWARD_PROGRAMS = 8 * MULTIPROCESSORS  # the registers hold them all at once
+BACKWARD_PROGRAMS = 8  # for each multiprocessor, whose registers hold them all at once
 
 ROOT_HALF = tl.constexpr(math.sqrt(0.5))
 HALF_LOG2_E = tl.constexpr(0.5 / math.log(2))
@@ -88,8 +88,7 @@ def _tiles(values: Tensor) -> tuple[int, int]:
 @torch.library.custom_op("uniter::bias_gelu", mutates_args=())
 def _gelu(values: Tensor, bias: Tensor) -> Tensor:
     inputs, output = (values.contiguous(), bias.contiguous()), values.new_empty(values.shape)
-    with torch.cuda.device_of(values):
-        _forward[_tiles(values)](*inputs, output, *values.shape, num_warps=WARPS)
+    launch(_forward, _tiles(values), *inputs, output, *values.shape, num_warps=WARPS)
     return output
 
 
@@ -97,11 +96,10 @@ def _gelu(values: Tensor, bias: Tensor) -> Tensor:
 def _gelu_backward(d_output: Tensor, values: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     inputs = d_output.contiguous(), values.contiguous(), bias.contiguous()
     down, across = _tiles(values)
-    down = min(down, max(BACKWARD_PROGRAMS // across, 1))
+    down = min(down, max(BACKWARD_PROGRAMS * multiprocessors(values.device) // across, 1))
     d_values = values.new_empty(values.shape)
     sums = bias.new_empty(down, len(bias), dtype=torch.float32)
-    with torch.cuda.device_of(values):
-        _backward[(down, across)](*inputs, d_values, sums, *values.shape, num_warps=WARPS)
+    launch(_backward, (down, across), *inputs, d_values, sums, *values.shape, num_warps=WARPS)
     return d_values, sums.sum(0).to(bias.dtype)
 
 

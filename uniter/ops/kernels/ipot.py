@@ -8,6 +8,7 @@ from torch import Tensor
 
 from uniter.ops import ipot as plain
 from uniter.ops.kernels import ipot_fits, tile_size
+from uniter.ops.kernels.tiles import launch
 
 BETA, ITERATIONS = tl.constexpr(plain.BETA), tl.constexpr(plain.ITERATIONS)
 TINY = tl.constexpr(torch.finfo(torch.float32).tiny)
@@ -90,8 +91,9 @@ def _ipot(cost: Tensor, row_mask: Tensor, column_mask: Tensor) -> Tensor:
     aligned = F.pad(cost, (0, columns - width, 0, rows - height)).contiguous()
     masks, plans = (row_mask.contiguous(), column_mask.contiguous()), cost.new_zeros(cost.shape)
     warps = min(max(rows * columns // CELLS_PER_WARP, 1), 8)
-    with torch.cuda.device_of(cost):
-        _transport[(count,)](aligned, *masks, plans, height, width, rows, columns, num_warps=warps)
+    launch(
+        _transport, (count,), aligned, *masks, plans, height, width, rows, columns, num_warps=warps
+    )
     return plans
 
 

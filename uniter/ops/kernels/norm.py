@@ -13,12 +13,12 @@ from torch import Tensor
 
 from uniter.ops.kernels import MAX_NORM_WIDTH, norm_fits, tile_size
 from uniter.ops.kernels.masks import draw_seed, dropped_levels, kept, rescaled
-from uniter.ops.kernels.tiles import MULTIPROCESSORS, load_float32, locate
+from uniter.ops.kernels.tiles import launch, load_float32, locate, multiprocessors
 
 # With a whole row in one warp, its sums need no barrier and Philox runs once for 32 values. The
 # compiler can then also leave out the quarter of the tile that a width of 768 does not fill.
 CELLS_PER_WARP = 1024
-BACKWARD_PROGRAMS = 8 * MULTIPROCESSORS  # as many as the registers hold at once
+BACKWARD_PROGRAMS = 8  # for each multiprocessor, whose registers hold them all at once
 
 
 def dropout_add_norm(
@@ -161,8 +161,7 @@ def _norm(
     inputs = (tensor.contiguous() for tensor in (update, bias, residual, weight, norm_bias))
     outputs = _empty_outputs(update, save)
     tiles, constants = _tiling(update, probability)
-    with torch.cuda.device_of(update):
-        _forward[(tiles,)](*inputs, seed, *outputs, len(update), eps, save, **constants)
+    launch(_forward, (tiles,), *inputs, seed, *outputs, len(update), eps, save, **constants)
     return outputs
 
 
@@ -179,10 +178,9 @@ def _norm_backward(
     inputs = d_output.contiguous(), weight.contiguous(), normalised, inverse_deviations, seed
     d_update, d_residual = torch.empty_like(normalised), torch.empty_like(normalised)
     tiles, constants = _tiling(normalised, probability)
-    programs = min(tiles, BACKWARD_PROGRAMS)
+    programs = min(tiles, BACKWARD_PROGRAMS * multiprocessors(d_output.device))
     sums = inverse_deviations.new_empty(programs, 3, len(weight))
-    with torch.cuda.device_of(d_output):
-        _backward[(programs,)](*inputs, d_update, d_residual, sums, len(d_output), **constants)
+    launch(_backward, (programs,), *inputs, d_update, d_residual, sums, len(d_output), **constants)
     return d_update, d_residual, sums.sum(0)
 
 

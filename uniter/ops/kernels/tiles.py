@@ -1,13 +1,30 @@
-"""Tiles of a row-major matrix, for the kernels that also sum its columns.
+"""Launching a kernel, and tiles of a row-major matrix for the kernels that also sum its columns.
 
 Each of a fixed number of programs takes every so-manyth tile and writes its own float32 sums, which
 torch then adds. Unlike atomic additions, this gives the same bits on every run.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-MULTIPROCESSORS = 132  # of an H100 or H200
+
+def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
+    """Launch on the device of the first tensor."""
+    first = next(given for given in (*arguments, *options.values()) if isinstance(given, Tensor))
+    with torch.cuda.device_of(first):
+        # Fused multiply-adds are named, because Triton's default changes in 3.10.
+        kernel[grid](*arguments, enable_fp_fusion=True, **options)
+
+
+def multiprocessors(device: torch.device) -> int:
+    """Off a GPU, in Triton's interpreter, this is so few that programs still loop."""
+    if device.type != "cuda":
+        return 1
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 @triton.jit

@@ -142,8 +142,11 @@ class UniterForPreTraining(UniterPreTrainedModel):
         return {name: self._head(name, self.uniter.encode(pack.batch, target.rows))}
 
     def _predict_from(self, states: Tensor, pack: Pack) -> dict[str, Tensor]:
+        encoder = self.uniter.encoder
         return {
-            name: wra.distances(states, pack.batch.layout, self.uniter.encoder.uses_kernels)
+            name: wra.distances(
+                states, pack.batch.layout, encoder.uses_kernels, encoder.is_compiled
+            )
             if name == "wra"
             else self._head(name, states.index_select(0, target.rows))
             for name, target in pack.targets.items()

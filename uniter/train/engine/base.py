@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.tasks.task import Pack, Runner, Step
 from uniter.train.config import OptimizerSettings
+from uniter.train.engine.adamw import MOMENTS, FlatAdamW
 from uniter.train.engine.capture import CudaGraphs, Recorder, Replayed
 from uniter.train.engine.world import World
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 # fp16's loss scale starts here, halves on an overflow down to 1, and doubles after this many good
 # steps. These are DeepSpeed's defaults too.
@@ -68,8 +67,8 @@ class MicroStep:
     targets: Tensor
     loss_scale: Tensor
     first: bool
-    last: bool
     stage: int
+    last: bool = field(compare=False)  # only ZeRO-3 reads it, and is never recorded
 
 
 class Group(NamedTuple):
@@ -83,8 +82,7 @@ class Engine(ABC):
     A head that a step does not use gets a zero gradient, because that is what DeepSpeed does.
     """
 
-    optimizer: torch.optim.AdamW
-    uses_kernels = False
+    optimizer: FlatAdamW
     _replayed: Replayed[MicroStep, Tensors] | None = None
 
     def __init__(
@@ -115,10 +113,13 @@ class Engine(ABC):
         targets = torch.full_like(scale, step.targets)
         for number, pack in enumerate(step.packs):
             first, last = number == 0, number == len(step.packs) - 1
-            micro = MicroStep(pack, step.weights, targets, scale, first, last, stage)
+            micro = MicroStep(pack, step.weights, targets, scale, first, stage, last)
             for name, value in (self._replayed or self._micro_step)(micro).items():
                 means[name] = means[name] + value if name in means else value
         return Report(means, self._update(), scale)
+
+    def use_kernels(self) -> None:
+        self.optimizer.uses_kernel = True
 
     def use_graphs(self, recorder: Recorder | None = None) -> None:
         """Replay micro-steps as CUDA graphs. Nothing in them may depend on the host."""
@@ -163,21 +164,18 @@ class Engine(ABC):
             self.loss_scale, self.good_steps = state.loss_scale, state.good_steps or 0
 
     def _adamw(self, groups: list[Group], parameters: Iterable[Iterable[Tensor]]) -> Any:
-        return torch.optim.AdamW(
+        return FlatAdamW(
             [
                 {"params": list(members), "weight_decay": group.weight_decay}
                 for group, members in zip(groups, parameters, strict=True)
             ],
             betas=self.settings.betas,
             eps=self.settings.eps,
-            fused=True,
         )
 
     def _allocate_moments(self, masters: Iterable[Tensor]) -> None:
-        """AdamW would do this in its first step, which is too late to restore them."""
         for master in masters:
-            moments = {kind: torch.zeros_like(master) for kind in MOMENTS}
-            self.optimizer.state[master] = {"step": master.new_zeros(())} | moments
+            self.optimizer.state_of(master)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         return getattr(self.model, method)(*arguments)

@@ -57,37 +57,13 @@ class PlainEngine(Engine):
         norm = flat.gradient_norm(self._groups) / self._scale
         excess = ((norm + 1e-6) / (self.settings.max_grad_norm or torch.inf)).clamp(min=1)
         overflow = (~norm.isfinite()).float()
-        adamw = self._kernel_adamw if self.uses_kernels else self._library_adamw
-        adamw(excess * self._scale, overflow)
+        self.optimizer.update(excess * self._scale, overflow, self._copies)
         if self.world.precision == "fp16":
             torch._amp_update_scale_(
                 self._scale, self._good_steps, overflow, 2, 0.5, GROWTH_INTERVAL
             )
             self._scale.clamp_(min=1)
         return norm
-
-    def _library_adamw(self, grad_scale: Tensor, overflow: Tensor) -> None:
-        # Fused AdamW divides by `grad_scale` and skips on `found_inf`, in the pass it makes anyway.
-        vars(self.optimizer).update(grad_scale=grad_scale, found_inf=overflow)
-        self.optimizer.step()
-        if self.world.precision != "fp32":
-            torch._foreach_copy_(self._copies, list(self._masters))
-
-    def _kernel_adamw(self, grad_scale: Tensor, overflow: Tensor) -> None:
-        from uniter.ops.kernels.adamw import adamw_step
-
-        for group, copy in zip(self.optimizer.param_groups, self._copies, strict=True):
-            [master] = group["params"]
-            adamw_step(
-                master,
-                master.grad,
-                **self.optimizer.state[master],
-                copy=None if self.world.precision == "fp32" else copy,
-                learning_rate=torch.full_like(overflow, group["lr"]),
-                grad_scale=grad_scale,
-                overflow=overflow,
-                **{name: group[name] for name in ("betas", "eps", "weight_decay")},
-            )
 
     def _buffers(self, moment: str | None) -> list[tuple[flat.FlatGroup, Tensor]]:
         return [

@@ -100,6 +100,9 @@ class FlatZeroEngine(ZeroEngine):
         self._engine.optimizer.get_grad_norm_direct = lambda gradients, *rest, **options: norm(
             [flat.row_norms(each) for each in gradients], *rest, **options
         )
+        # It also skips a step whose norm is not finite, so this pass and its wait add nothing.
+        if not self._engine.optimizer.cpu_offload:
+            self._engine.optimizer.check_overflow = lambda **_: None
         # Its masters came from the half-precision copy.
         self._write(None, weights)
 

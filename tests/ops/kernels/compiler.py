@@ -1,4 +1,4 @@
-"""Compiles for an H100, without one, whatever kernels the operators launch."""
+"""Compiles for a GPU, without one, whatever kernels the operators launch."""
 
 import re
 import subprocess
@@ -11,12 +11,6 @@ from unittest.mock import patch
 import pytest
 
 triton = pytest.importorskip("triton")
-
-DRIVER = SimpleNamespace(
-    get_current_device=lambda: "sm_90",
-    get_current_stream=lambda device: 0,
-    get_current_target=lambda: triton.backends.compiler.GPUTarget("cuda", 90, 32),
-)
 
 
 class Binary(NamedTuple):
@@ -43,20 +37,26 @@ class Binary(NamedTuple):
 
     @property
     def programs_per_multiprocessor(self):
+        """On Hopper."""
         by_registers = 65536 // (32 * self.warps * (-(-self.registers // 8) * 8))
         return min(by_registers, 228 * 1024 // (self.shared_bytes + 1024), 64 // self.warps, 32)
 
 
 @contextmanager
-def compiling():
+def compiling(capability=90):
     """Launches compile and do not run. Triton takes the types and alignments from the arguments."""
     binaries, run = [], triton.JITFunction.run
+    driver = SimpleNamespace(
+        get_current_device=lambda: f"sm_{capability}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: triton.backends.compiler.GPUTarget("cuda", capability, 32),
+    )
 
     def compile_only(kernel, *arguments, warmup, **options):
         binaries.append(Binary.of(run(kernel, *arguments, warmup=True, **options)))
 
     with (
-        patch.object(triton.runtime.driver, "_active", DRIVER),
+        patch.object(triton.runtime.driver, "_active", driver),
         patch.object(triton.JITFunction, "run", compile_only),
     ):
         yield binaries

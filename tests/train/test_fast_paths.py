@@ -5,9 +5,8 @@ import copy
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
-from torch.fx.experimental.proxy_tensor import make_fx
 
+from tests.pretend_gpu import Traces, attention_from_offsets
 from tests.runs import log_lines, pretrain
 from uniter.batch import Layout, map_tensors, tensors_of
 from uniter.files import read_json
@@ -17,45 +16,6 @@ from uniter.train.engine import World, build_engine
 from uniter.train.engine.capture import Replayed
 from uniter.train.finetune import build_finetuning
 from uniter.train.pretrain import build_pretraining
-
-
-class Traces:
-    """A CPU's stand-in for CUDA graphs. It keeps the operators of one call with their arguments, so
-    a replay misses whatever the host decided, and recording fails on any read of a tensor's value.
-    """
-
-    def __init__(self, written=()):
-        self.written, self.recordings, self.replays = written, 0, 0
-
-    def rehearse(self, work):
-        return work()
-
-    def record(self, work):
-        before, generator = [tensor.clone() for tensor in self.written], torch.get_rng_state()
-        trace = make_fx(work)()
-        for tensor, values in zip(self.written, before, strict=True):
-            tensor.copy_(values)
-        torch.set_rng_state(generator)
-        self.recordings += 1
-
-        def replay():
-            self.replays += 1
-            with torch.no_grad():
-                return trace()
-
-        return replay
-
-
-def attention_from_offsets(segments, *_):
-    """Like the GPU's, it knows a pack only by tensors."""
-
-    def attend(qkv, probability):
-        owners = torch.searchsorted(segments.offsets, torch.arange(len(qkv)), right=True)
-        query, key, value = qkv.permute(1, 2, 0, 3)
-        mask = owners[:, None] == owners
-        return F.scaled_dot_product_attention(query, key, value, mask, probability).transpose(0, 1)
-
-    return attend
 
 
 def assert_replays_train_alike(model, task, config, steps):
@@ -126,16 +86,28 @@ def test_a_replay_takes_new_values_and_another_shape_gets_its_own_recording():
     assert (recorder.recordings, recorder.replays) == (2, 4)
 
 
+@pytest.mark.parametrize(("has_room", "recordings"), [(True, 1), (False, 2)])
+def test_a_new_form_drops_the_recordings_only_for_want_of_memory(has_room, recordings):
+    recorder = Traces()
+    recorder.room = has_room
+    doubled = Replayed(lambda given: 2 * given, recorder)
+    for size in 2, 2, 3, 2:
+        assert doubled(torch.ones(size)).tolist() == [2] * size
+    assert recorder.recordings == recordings
+
+
 def test_the_log_says_when_a_path_cannot_be_taken(small_config, tmp_path, caplog):
     assert pretrain(small_config, tmp_path, "steps=1", "kernels=true", "graphs=true") == 0
-    assert "The kernels need" in caplog.text and "The graphs need" in caplog.text
+    assert "without the kernels: they need" in caplog.text
+    assert "without the graphs: they need" in caplog.text
     assert "grouped attention and eager blocks" in caplog.text
     record = read_json(tmp_path / "run.json")
     assert (record["kernels"], record["graphs"]) == (False, False)
+    assert "Ampere" in record["not_taken"]["kernels"]
 
 
 @pytest.fixture(scope="module")
-def on_gpu(small_config, small_data, tmp_path_factory):
+def on_gpu(small_config, tmp_path_factory):
     """300 steps in bf16, with heads that the kernels take."""
     folder = tmp_path_factory.mktemp("paths")
     (folder / "model.json").write_text(
@@ -145,22 +117,32 @@ def on_gpu(small_config, small_data, tmp_path_factory):
     def run(*overrides):
         output = folder / "_".join(["run", *overrides])
         common = [f"model.preset={folder}/model.json", "precision=bf16", "steps=300"]
-        assert pretrain(small_config, output, *common, "log_every=100", *overrides) == 0
+        common += ["optimizer.learning_rate=2e-4", "log_every=100"]
+        assert pretrain(small_config, output, *common, *overrides) == 0
         return output
 
     return run
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dropout", ["0", "0.1"])
-@pytest.mark.parametrize("paths", ["graphs", "graphs compile", "kernels", "kernels graphs"])
-def test_fast_paths_follow_the_plain_loss_curve(on_gpu, paths, dropout):
-    if "kernels" in paths and torch.cuda.get_device_capability() != (9, 0):
-        pytest.skip("needs a Hopper GPU")
-    plain = on_gpu(f"model.dropout={dropout}")
-    fast = on_gpu(f"model.dropout={dropout}", *(f"{path}=true" for path in paths.split()))
-    record = read_json(fast / "run.json")
-    assert all(record[path] for path in paths.split() if path != "compile")
-    for ours, theirs in zip(log_lines(fast, "train"), log_lines(plain, "train"), strict=True):
+def assert_same_curve(run, expected, tolerance):
+    for ours, theirs in zip(log_lines(run, "train"), log_lines(expected, "train"), strict=True):
         losses = {name: value for name, value in theirs.items() if name.endswith("loss")}
-        assert {name: ours[name] for name in losses} == pytest.approx(losses, rel=0.05, abs=0.05)
+        assert {name: ours[name] for name in losses} == pytest.approx(losses, abs=tolerance)
+
+
+@pytest.mark.gpu
+def test_the_default_paths_follow_the_plain_loss_curve(on_gpu):
+    fast = on_gpu()
+    record = read_json(fast / "run.json")
+    assert (record["kernels"], record["graphs"]) == (True, True), record["self_check"]
+    assert_same_curve(fast, on_gpu("kernels=false", "graphs=false"), tolerance=0.01)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("blocks", ["kernels=true", "kernels=false compile=true"])
+def test_graphs_follow_the_loss_curve_under_the_same_dropout(on_gpu, blocks):
+    # Other masks would move the curve by chance. A graph draws those of the steps that it records.
+    same = ["model.dropout=0.1", *blocks.split()]
+    replayed = on_gpu(*same, "graphs=true")
+    assert read_json(replayed / "run.json")["graphs"]
+    assert_same_curve(replayed, on_gpu(*same, "graphs=false"), tolerance=0.01)

@@ -1,0 +1,185 @@
+"""Which fast paths a run takes: those that fit, pass the self-check on every rank, and gain."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import groupby
+from typing import Any, NamedTuple, Self
+
+from uniter.batch import Capacity, map_tensors
+from uniter.model.config import UniterConfig
+from uniter.model.encoder import encoder_of
+from uniter.model.loading import UniterPreTrainedModel
+from uniter.ops.attention import attention_path
+from uniter.ops.kernels import kernels_fit, norm_fits
+from uniter.tasks.task import Step, Task
+from uniter.train.config import TrainConfig
+from uniter.train.engine import Engine, World
+from uniter.train.engine.capture import form_of
+from uniter.train.self_check import Job, Trial, Verdicts, self_check
+
+logger = logging.getLogger(__name__)
+
+PATHS = ("kernels", "graphs")
+NEEDS = {
+    "kernels": "an Ampere or later GPU, bf16 or fp16, heads 64 wide, GELU, and no ZeRO-3",
+    "graphs": "flash or Triton attention, and neither ZeRO-3 nor activation_checkpointing",
+}
+WITHOUT = "This runs without the %s: %s"
+STEPS_SEARCHED, STEPS_OF_A_KIND = 24, 3
+
+
+class FastPaths(NamedTuple):
+    """The choice, as `run.json` records it.
+
+    Attributes:
+        attention: "triton", "flash" or "grouped"; None without an encoder.
+        kernels: whether Triton kernels run attention, norms, GELU, IPOT and AdamW.
+        not_taken: the reason, for each of `PATHS` that the config allows and that is off.
+        self_check: what each trial found.
+    """
+
+    attention: str | None = None
+    kernels: bool = False
+    compiled: bool = False
+    graphs: bool = False
+    not_taken: Mapping[str, str] = {}
+    self_check: Verdicts = {}
+
+    @classmethod
+    def choose(
+        cls,
+        config: TrainConfig,
+        world: World,
+        model: UniterPreTrainedModel,
+        task: Task,
+        before: Mapping[str, Any],
+    ) -> Self:
+        """Choose for a model that is still on the CPU. All ranks must call this together.
+
+        Args:
+            before: the `run.json` of a run that resumes, or else empty.
+        """
+        if not model.config.has_encoder:
+            return cls()
+        library = attention_path(world.device, world.dtype, model.config.head_size)
+        # ZeRO-3 gathers weights in hooks on each module, which none of these paths would call.
+        whole = world.zero_stage != 3
+        fits = {"kernels": whole and fits_kernels(world, model.config)}
+        # Grouped attention is shaped by each pack's lengths, and checkpointing reads the generator.
+        fixed = fits["kernels"] or library == "flash"
+        fits["graphs"] = whole and fixed and not config.activation_checkpointing
+        # Ranks with different GPUs must still agree.
+        ranks = world.gather(fits)
+        allowed = [path for path in PATHS if getattr(config, path)]
+        reasons = {p: f"they need {NEEDS[p]}" for p in allowed if not all(r[p] for r in ranks)}
+        candidates = [path for path in allowed if path not in reasons]
+
+        compiled = config.compile
+        if compiled is None:
+            compiled = world.device.type == "cuda" and whole
+        trial, verdicts = Trial(compiled=compiled), {}
+        if candidates:
+            steps = _sample_steps(task, config.steps, world, model)
+            if "graphs" in candidates and not all(world.gather(_have_fixed_shapes(steps))):
+                candidates.remove("graphs")
+                reasons["graphs"] = "this task's packs have no fixed shapes"
+            capacity = max(pack.batch.layout.capacity for step in steps for pack in step.packs)
+            settings = config.optimizer, config.compile, config.activation_checkpointing
+            job = Job(world.detached(), model, candidates, capacity, steps, *settings)
+            verdicts = _slowest(world.gather(self_check(job)))
+            trial = _best(config, job, verdicts, before) or trial
+            reasons |= {p: _why_not(p, verdicts) for p in candidates if not getattr(trial, p)}
+
+        for path, reason in reasons.items():
+            if getattr(config, path) is True or world.device.type == "cuda" or path in candidates:
+                logger.warning(WITHOUT, path, reason)
+        attention = "triton" if trial.kernels else library
+        return cls(attention, **trial._asdict(), not_taken=reasons, self_check=verdicts)
+
+    def apply(self, config: TrainConfig, engine: Engine) -> None:
+        if self.attention is not None:
+            encoder_of(engine.model).gradient_checkpointing = config.activation_checkpointing
+            Trial(self.kernels, self.compiled, self.graphs).apply(engine)
+
+    def __str__(self) -> str:
+        if self.attention is None:
+            return "no encoder"
+        blocks = "fused" if self.kernels else "compiled" if self.compiled else "eager"
+        graphs = ", in CUDA graphs" if self.graphs else ""
+        return f"{self.attention} attention and {blocks} blocks{graphs}"
+
+
+def score_with_kernels(world: World, model: UniterPreTrainedModel, capacity: Capacity) -> bool:
+    """Switch a model that only scores to the kernels, if they fit and pass. Return whether so."""
+    reason = f"they need {NEEDS['kernels']}"
+    if fits_kernels(world, model.config):
+        [verdict] = self_check(Job(world.detached(), model, ["kernels"], capacity)).values()
+        if "failure" not in verdict:
+            encoder_of(model).use_kernels()
+            return True
+        reason = f"in the self-check, {verdict['failure']}"
+    logger.warning(WITHOUT, "kernels", reason)
+    return False
+
+
+def fits_kernels(world: World, sizes: UniterConfig) -> bool:
+    layers = norm_fits(sizes.hidden_size) and sizes.hidden_act == "gelu"
+    return sizes.has_encoder and layers and kernels_fit(world.device, world.dtype, sizes.head_size)
+
+
+def _sample_steps(task: Task, total: int, world: World, model: UniterPreTrainedModel) -> list[Step]:
+    """Load the first few steps of each objective, all from that objective's first data set."""
+    kinds: dict[tuple[str, ...], list[Step]] = {}
+    for step in map(task.step, range(min(total, STEPS_SEARCHED))):
+        kind = kinds.setdefault(tuple(step.weights), [])
+        if len(kind) < STEPS_OF_A_KIND and all(step.source == other.source for other in kind):
+            kind.append(step)
+    steps = [step for kind in kinds.values() for step in kind]
+    if any(step.then for step in steps):
+        runner = world.runner(copy.deepcopy(model).to(world.device, world.dtype))
+        steps = [step.then(runner) if step.then else step for step in steps]
+    return map_tensors(lambda tensor: tensor.cpu(), [_shortened(step) for step in steps])
+
+
+def _shortened(step: Step) -> Step:
+    """Keep two packs of each form, since a step's first is recorded apart from the later ones."""
+    by_form = [list(packs) for _, packs in groupby(step.packs, form_of)]
+    return replace(step, packs=[pack for packs in by_form for pack in packs[:2]], names=list)
+
+
+def _have_fixed_shapes(steps: list[Step]) -> bool:
+    forms = {form_of(step.packs) for step in steps}
+    return len(forms) < len(steps) or len(steps) == len({tuple(step.weights) for step in steps})
+
+
+def _slowest(ranks: list[Verdicts]) -> Verdicts:
+    """For each trial that any rank ran: a rank's failure, or else the longest time."""
+    verdicts = {}
+    for name in {name: None for rank in ranks for name in rank}:
+        found = [rank.get(name, {"failure": "not every rank could try it"}) for rank in ranks]
+        verdicts[name] = max(found, key=lambda verdict: verdict.get("seconds", float("inf")))
+    return verdicts
+
+
+def _best(
+    config: TrainConfig, job: Job, verdicts: Verdicts, before: Mapping[str, Any]
+) -> Trial | None:
+    """Of those that passed, prefer what the config insists on, then the run's own, then speed."""
+    resumes = before.get("device") == job.world.device.type
+
+    def preference(trial: Trial) -> tuple[int, bool, float]:
+        insisted = sum(getattr(trial, p) for p in PATHS if getattr(config, p) is True)
+        is_as_before = resumes and all(getattr(trial, p) == before.get(p) for p in PATHS)
+        return insisted, is_as_before, -verdicts[trial.name]["seconds"]
+
+    passed = [t for t in job.trials(verdicts) if "seconds" in verdicts.get(t.name, {})]
+    return max(passed, key=preference, default=None)
+
+
+def _why_not(path: str, verdicts: Verdicts) -> str:
+    tried = [verdict for name, verdict in verdicts.items() if path in name]
+    if tried and all("failure" in verdict for verdict in tried):
+        return f"in the self-check, {tried[0]['failure']}"
+    return "they were no faster in the self-check, or the run began without them"

@@ -1,0 +1,81 @@
+"""What the child process is given, and which combinations of fast paths it tries."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from uniter.batch import Capacity
+from uniter.model.encoder import encoder_of
+from uniter.model.loading import UniterPreTrainedModel
+from uniter.tasks.task import Step
+from uniter.train.config import OptimizerSettings
+from uniter.train.engine import Engine, World
+
+# By trial's name, either {"seconds": of one step} or {"failure": what went wrong}.
+type Verdicts = dict[str, dict[str, Any]]
+
+
+class MismatchError(Exception):
+    """A fast path does not compute what its reference does."""
+
+
+class Trial(NamedTuple):
+    """One combination of fast paths."""
+
+    kernels: bool = False
+    compiled: bool = False
+    graphs: bool = False
+
+    @property
+    def name(self) -> str:
+        return "+".join(path for path, is_on in self._asdict().items() if is_on) or "eager"
+
+    def apply(self, engine: Engine) -> None:
+        encoder = encoder_of(engine.model)
+        if self.kernels:
+            encoder.use_kernels()
+            engine.use_kernels()
+        if self.compiled:
+            encoder.compile_blocks()
+        if self.graphs:
+            engine.use_graphs()
+
+
+@dataclass(frozen=True)
+class Job:
+    """What to check. The last three fields are those of the run's config.
+
+    Attributes:
+        candidates: "kernels", "graphs" or both.
+        capacity: of the largest pack.
+        steps: a few of the run's own, on the CPU. Without any, only the kernels are checked.
+    """
+
+    world: World
+    model: UniterPreTrainedModel
+    candidates: list[str]
+    capacity: Capacity
+    steps: list[Step] = field(default_factory=list)
+    optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
+    compile: bool | None = None
+    activation_checkpointing: bool = False
+
+    def trials(self, verdicts: Verdicts) -> Iterator[Trial]:
+        """Yield the trials in order. Later ones depend on the `verdicts` of earlier ones."""
+        insists_on_compiling, has_kernels = bool(self.compile), False
+        if "kernels" in self.candidates:
+            yield (kernels := Trial(kernels=True, compiled=insists_on_compiling))
+            has_kernels = "seconds" in verdicts.get(kernels.name, {})
+            if has_kernels and "graphs" in self.candidates:
+                yield kernels._replace(graphs=True)
+        if not self.steps:
+            return
+        # Compiling takes up to a minute, which is not worth it just to lose to the kernels.
+        on_gpu = self.world.device.type == "cuda"
+        by_default = self.compile is None and on_gpu and not has_kernels
+        yield (library := Trial(compiled=insists_on_compiling or by_default))
+        if "graphs" in self.candidates:
+            yield library._replace(graphs=True)
+
+    def next_trial(self, verdicts: Verdicts) -> Trial | None:
+        return next((t for t in self.trials(verdicts) if t.name not in verdicts), None)
