@@ -76,10 +76,13 @@ def test_doubtful_values(write, refused, value):
     assert f"line 2: the value is {value!r}. Write a finite" in refused("regression", "a.csv")
 
 
-def test_mm_imdb(write_json, imported, refused, capsys):
+def test_mm_imdb(write_json, imported, capsys):
     write_json("mm/split.json", {"train": ["001"], "dev": ["002"], "test": []})
     write_json("mm/dataset/001.json", {"plot": ["A", "Longer"], "genres": ["News", "Sci-Fi"]})
-    assert "002.json is not a file" in refused("mm-imdb", "mm/split.json")
+    assert imported("mm-imdb", "mm/split.json")["id"] == ["001"]
+    out, err = capsys.readouterr()
+    assert "002.json is not a file" in err
+    assert "Read 2 examples: 1 written, 1 left out" in out
     write_json("mm/dataset/002.json", {"plot": ["B"], "genres": ["News"]})
     assert imported("mm-imdb", "mm") == {
         "id": ["001", "002"],

@@ -70,17 +70,20 @@ def _table(arguments: argparse.Namespace) -> None:
     from uniter.extract import SuppliedBoxes
     from uniter.inference.table import predict_table
 
+    boxes = arguments.boxes and SuppliedBoxes(arguments.boxes, encoding=arguments.encoding)
     count = predict_table(
         open_predictor(arguments),
         table,
         arguments.out,
         images=arguments.images or (),
         features=arguments.features or (),
-        boxes=arguments.boxes and SuppliedBoxes(arguments.boxes),
+        boxes=boxes,
         columns=_pairs(arguments.column),
         vectors={name: each.split(",") for name, each in _pairs(arguments.vector).items()},
         top=arguments.top,
     )
+    if boxes:
+        print(boxes.summary(), file=sys.stderr)
     if arguments.out:
         print(
             f"Wrote the predictions for {table.rows_read:,} rows to {arguments.out}",

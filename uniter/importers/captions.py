@@ -27,6 +27,8 @@ def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | LeftOut
 
 def captions_in(row: Row) -> list[str]:
     """The row's caption, or those in its list. Of a conversation, they are the model's turns."""
+    if plain := row.plain("caption"):
+        return [plain]
     if not row.is_nested("caption"):
         return [row.text("caption")]
     try:

@@ -13,10 +13,10 @@ from uniter.importers.record import Record
 
 def read_array(path: Path, array: str = "") -> Iterator[Record]:
     """The objects in the array under a top-level key, or in the array that is the whole file."""
-    count = 0
+    count, place = 0, f"{path}, {array}"
     with open_json(path) as file:
         for item in ijson.items(file, f"{array}.item".lstrip("."), use_float=True):
-            yield Record(f"{path}, {array}[{count}]", item)
+            yield Record(f"{place}[{count}]", item)
             count += 1
     if not count:
         missing = repr(array) if array else "records"

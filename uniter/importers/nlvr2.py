@@ -4,10 +4,9 @@ import re
 
 import pyarrow as pa
 
-from uniter.data.tables import Column
+from uniter.data.tables import Column, Row
 from uniter.importers.format import Example
 from uniter.importers.plain_tables import optional, table_format
-from uniter.importers.record import Record
 
 COLUMNS = [
     Column("sentence", ("text", "statement", "caption")),
@@ -22,14 +21,14 @@ LABELS = dict.fromkeys(["true", "yes", "1"], "True") | dict.fromkeys(["false", "
 _IDENTIFIER = re.compile(r"(?P<pair>(?P<split>train|dev|test1|test2)-\d+-\d+)-\d+")
 
 
-def example(row: Record) -> Example:
+def example(row: Row) -> Example:
     label = row.choice("label", LABELS) if row.has("label") else None
     return {"text": row.text("sentence"), "label": label} | _images(row)
 
 
-def _images(row: Record) -> Example:
+def _images(row: Row) -> Example:
     if {"left", "right"} <= row.values.keys():
-        return {"images": [row.text("left"), row.text("right")]}
+        return {"images": [row.single("left"), row.single("right")]}
     if not (official := _IDENTIFIER.fullmatch(str(row.values.get("identifier")))):
         raise row.error(
             "there are no columns headed 'left' and 'right', and no identifier such as "

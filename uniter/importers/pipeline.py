@@ -48,7 +48,6 @@ def import_examples(
         raise UniterError("--vector needs one of the table formats.")
     if vectors and paths:
         format = with_vectors(format, vectors, open_table(paths[0], encoding))
-        format = replace(format, open=open_table)
     elif format.needs_vectors:
         raise UniterError("Name the columns that hold the inputs, with --vector NAME=HEADING.")
     rows = Sources(format, paths, columns or {}, encoding)

@@ -1,7 +1,6 @@
 """What the formats that read a table share."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 import pyarrow as pa
 
@@ -29,17 +28,20 @@ def optional(name: str, *aliases: str) -> Column:
 
 
 def read_rows(
-    table: Table | Path, columns: Sequence[Column], mapping: Mapping[str, str]
+    table: Table, columns: Sequence[Column], mapping: Mapping[str, str]
 ) -> Iterator[tuple[Row, Example]]:
     """Yield each row, with the `id` and `split` of its example if the table has them."""
     first = None
-    for row in open_table(table).rows([*columns, SPLIT], mapping):
-        names = [name for name in ("id", "split") if name in row.values]
+    for row in table.rows([*columns, SPLIT], mapping):
+        names = {}
+        for name in ("id", "split"):
+            if name in row.values:
+                names[name] = row.text(name)
         first = names if first is None else first
         # A JSON line that lacks its split would otherwise end up in train.
-        if names != first:
+        if names.keys() != first.keys():
             raise row.error(f"only some rows have {min({*names} ^ {*first})!r}. Give it in all.")
-        yield row, {name: row.text(name) for name in names}
+        yield row, names
 
 
 def table_format(

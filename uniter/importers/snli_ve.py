@@ -2,10 +2,9 @@
 
 import pyarrow as pa
 
-from uniter.data.tables import Column
+from uniter.data.tables import Column, Row
 from uniter.importers.format import Example
 from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, table_format
-from uniter.importers.record import Record
 
 COLUMNS = [
     Column("image", ("Flickr30K_ID", "Flikr30kID", *IMAGE_HEADINGS)),
@@ -17,9 +16,9 @@ COLUMNS = [
 LABELS = {label: label for label in ("contradiction", "entailment", "neutral")} | {"-": None}
 
 
-def example(row: Record) -> Example:
+def example(row: Row) -> Example:
     return {
-        "images": [row.text("image")],
+        "images": [row.single("image")],
         "text": row.text("hypothesis"),
         "label": row.choice("label", LABELS) if row.has("label") else None,
     }

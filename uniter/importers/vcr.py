@@ -1,5 +1,6 @@
 """VCR, and any table with an image, a question, four answers and four rationales in each row."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from itertools import chain
@@ -8,11 +9,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from uniter.data.tables import Column
+from uniter.data.tables import Column, Row, Table, open_table
+from uniter.errors import UniterError
 from uniter.importers.format import Example, Format, Note
 from uniter.importers.json_arrays import read_object
 from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, read_rows
-from uniter.importers.record import Record
+
+logger = logging.getLogger(__name__)
 
 CHOICES = 4
 LAST_PERSON_TOKEN = 80
@@ -32,19 +35,20 @@ LABELS = dict.fromkeys(["answer_label", "rationale_label"], pa.int8())
 TEXTS = dict.fromkeys(["answer_choices", "rationale_choices"], pa.list_(pa.string()))
 
 
-def read(path: Path, mapping: Mapping[str, str]) -> Iterator[Example | Note]:
+def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | Note]:
+    folder = table.path.parent if table.path else Path()
     # The questions about an image follow each other.
-    true_boxes = lru_cache(1)(partial(_true_boxes, path.parent))
-    for row, given in read_rows(path, COLUMNS, mapping):
-        example = given | _texts(row) | _labels(row) | {"images": [row.text("image")] * 2}
+    true_boxes = lru_cache(1)(partial(_true_boxes, folder))
+    for row, given in read_rows(table, COLUMNS, mapping):
+        example = given | _texts(row) | _labels(row) | {"images": [row.single("image")] * 2}
         if row.has("metadata_fn"):
             example["true_boxes"] = true_boxes(row.text("metadata_fn"))
             if example["true_boxes"] is None:
-                yield f"Questions without true boxes, as {path.parent}/vcr1images lacks their file"
+                yield f"Questions without true boxes, as {folder}/vcr1images lacks a sound file"
         yield example
 
 
-def _texts(row: Record) -> Example:
+def _texts(row: Row) -> Example:
     objects = row.texts("objects") if row.has("objects") else []
 
     def tag(index: Any) -> str:
@@ -72,7 +76,7 @@ def _texts(row: Record) -> Example:
     return example
 
 
-def _labels(row: Record) -> Example:
+def _labels(row: Row) -> Example:
     labels = {name: row.integer(name, most=CHOICES - 1) for name in LABELS if row.has(name)}
     if len(labels) == 1:
         raise row.error(f"only one of {' and '.join(LABELS)} is given. Give both, or neither.")
@@ -82,10 +86,13 @@ def _labels(row: Record) -> Example:
 def _true_boxes(folder: Path, name: str) -> list[list[float]] | None:
     for path in (folder / "vcr1images" / name, folder / name):
         if path.is_file():
-            metadata = read_object(path)
-            # The fifth number is the detector's score.
-            return [metadata.checked_numbers("box", box, 5)[:4] for box in metadata.items("boxes")]
+            try:
+                metadata = read_object(path)
+                # The fifth number is the detector's score.
+                return [metadata.checked_numbers("box", b, 5)[:4] for b in metadata.items("boxes")]
+            except UniterError as error:
+                logger.warning("No true boxes: %s", error)
     return None
 
 
-FORMAT = Format(read, TEXTS | LABELS, has_columns=True)
+FORMAT = Format(read, TEXTS | LABELS, has_columns=True, open=open_table)

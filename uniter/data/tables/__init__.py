@@ -1,9 +1,5 @@
 """The one reader of users' tables, whatever the file's type and however it was saved."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
-
 from uniter.data.tables.columns import Column
 from uniter.data.tables.files import TABLE_SUFFIXES, open_table
 from uniter.data.tables.grids import HEADER_WITHIN_LINES
@@ -19,9 +15,3 @@ __all__ = [
     "Table",
     "open_table",
 ]
-
-
-def read_table(
-    path: Path, columns: Sequence[Column], mapping: Mapping[str, str] | None = None
-) -> Iterator[tuple[int, dict[str, Any]]]:
-    return ((row.line, row.values) for row in open_table(path).rows(columns, mapping))

@@ -13,8 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from uniter.data.tables.columns import ColumnFinder
-from uniter.data.tables.row import as_text
-from uniter.data.tables.table import Cells, Table, present
+from uniter.data.tables.row import is_empty
+from uniter.data.tables.table import Cells, Table, without_nulls
 from uniter.errors import UniterError
 
 ROWS_AT_ONCE = 1024
@@ -34,18 +34,14 @@ class ColumnarTable(Table):
         headings = [self.headings[at] for at in positions.values()] or self.headings[:1]
         empty_rows = None
         for number, values in enumerate(self.values(headings), 1):
-            if _is_empty(values):
+            if is_empty(values):
                 if empty_rows is None:
                     rows = enumerate(self.values(self.headings), 1)
-                    empty_rows = {number for number, row in rows if _is_empty(row)}
+                    empty_rows = {number for number, row in rows if is_empty(row)}
                 if number in empty_rows:
                     continue
             cells = dict(zip(positions, values, strict=False))
-            yield f"{self.name}, row {number}", number, present(cells, finder)
-
-
-def _is_empty(values: Sequence[Any]) -> bool:
-    return all(as_text(value) == "" for value in values)
+            yield f"{self.name}, row {number}", number, without_nulls(cells, finder)
 
 
 class ParquetTable(ColumnarTable):

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from uniter.data.delimited import DELIMITERS, read_records
 from uniter.data.tables.columns import ColumnFinder
-from uniter.data.tables.row import as_text
+from uniter.data.tables.row import as_text, is_empty
 from uniter.data.tables.table import Cells, Table, cells_of_parts
 from uniter.data.text_files import TextFile, count_lines, line_error, read_lines
 from uniter.errors import UniterError
@@ -69,7 +69,9 @@ class DelimitedTable(Table):
         for number, cells in read_records(path, chain(top[start:], lines), delimiter, width):
             if cells == headings:
                 continue
-            if len(cells) < width or any(cells[width:]) or len(cells) > len(headings):
+            if len(cells) != width and (
+                not width < len(cells) <= len(headings) or any(cells[width:])
+            ):
                 raise line_error(
                     path,
                     number,
@@ -101,7 +103,7 @@ class GridTable(Table):
         positions = finder.positions(f"{self}, row {start}", headings).items()
         place, last = self.name, headings
         for number, row in enumerate(self._grid[start:], start + 1):
-            if row != self._grid[start - 1] and any(as_text(cell) != "" for cell in row):
+            if row != self._grid[start - 1] and not is_empty(row):
                 place, last = f"{self.name}, row {number}", row
                 yield place, number, {name: row[at] for name, at in positions}
         _refuse_totals(place, last)

@@ -6,12 +6,11 @@ from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, suppress
-from itertools import islice
 from typing import Any
 
 from uniter.data.tables.columns import ColumnFinder
-from uniter.data.tables.row import as_text
-from uniter.data.tables.table import Cells, Table, cells_of_parts, present
+from uniter.data.tables.row import is_empty
+from uniter.data.tables.table import Cells, Table, cells_of_parts, without_nulls
 from uniter.data.text_files import (
     TextFile,
     count_lines,
@@ -35,20 +34,20 @@ class ObjectTable(Table):
         """Yield each row after its number."""
 
     def cells(self, finder: ColumnFinder) -> Cells:
-        known: dict[tuple[str, ...], dict[str, int]] = {}
+        known: dict[tuple[str, ...], list[tuple[str, str]]] = {}
         for number, row in self.objects():
             place = f"{self.name}, {self.unit} {number}"
             if not isinstance(row, dict):
                 raise UniterError(f"{place}: this is not a JSON object. Write one for each row.")
-            keys, values = tuple(row), list(row.values())
-            if len(values) == 1 or any(as_text(value) != "" for value in values):
-                if keys not in known:
-                    known[keys] = finder.positions(place, keys)
-                cells = {name: values[at] for name, at in known[keys].items()}
-                yield place, number, present(cells, finder)
-
-    def is_longer_than(self, rows: int) -> bool:
-        return any(islice(self.objects(), rows, None))
+            if len(row) != 1 and is_empty(row.values()):
+                continue
+            if (keys := tuple(row)) not in known:
+                known[keys] = [(n, keys[at]) for n, at in finder.positions(place, keys).items()]
+            yield (
+                place,
+                number,
+                without_nulls({name: row[key] for name, key in known[keys]}, finder),
+            )
 
 
 class JsonLines(ObjectTable):
@@ -86,9 +85,13 @@ class JsonArray(ObjectTable):
             yield from enumerate(ijson.items(file, self._prefix), 1)
 
     def is_longer_than(self, rows: int) -> bool:
-        """Only a file with that many braces is worth parsing."""
-        braces = sum(chunk.count("{") for chunk in read_text(*self._file))
-        return braces > rows and super().is_longer_than(rows)
+        """Counts how often the first row's keys stand in the text, as parsing takes long."""
+        _, first = next(self.objects(), (0, None))
+        keys = [f'"{key}"' for key in first][:3] if isinstance(first, dict) else []
+        counts = [0] * len(keys)
+        for chunk in read_text(*self._file):
+            counts = [count + chunk.count(key) for count, key in zip(counts, keys, strict=True)]
+        return min(counts, default=0) > rows
 
 
 class JsonDocument(JsonLines):
@@ -106,7 +109,10 @@ class JsonDocument(JsonLines):
         return cells_of_parts(self.name, "lists", lists, finder) if lists else super().cells(finder)
 
     def is_longer_than(self, rows: int) -> bool:
-        return sum(chunk.count("{") for chunk in read_text(*self._file)) > rows + 1
+        if sum(chunk.count("{") for chunk in read_text(*self._file)) <= rows:
+            return False
+        lists = [JsonArray(self._file, key) for key in self._headings_of_lists()]
+        return any(x.is_longer_than(rows) for x in lists) if lists else super().is_longer_than(rows)
 
     def _headings_of_lists(self) -> dict[str, set[str]]:
         """The keys of the objects in each top-level list, if the file is a single object."""

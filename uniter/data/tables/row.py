@@ -5,7 +5,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -61,11 +61,19 @@ class Row:
             return bool(_LOOKS_NESTED.fullmatch(value.strip()))
         return isinstance(value, list | dict)
 
+    def plain(self, name: str) -> str:
+        """The cell's text if one glance shows that it is just that, as nearly all are. Else ""."""
+        value = self.values.get(name)
+        text = value.strip() if type(value) is str else ""
+        return text if text[:1] not in "[{" and (text.isascii() or text.isprintable()) else ""
+
     def text(self, name: str) -> str:
-        return self.checked_text(name, self[name])
+        return self.plain(name) or self.checked_text(name, self[name])
 
     def single(self, name: str) -> str:
         """A name or label, which an annotation tool may have wrapped in a list or an object."""
+        if plain := self.plain(name):
+            return plain
         value = text = as_text(self[name])
         if isinstance(text, str) and text[:1] in "[{":
             value = self.items(name) if self.is_nested(name) else _parsed(text)
@@ -191,6 +199,13 @@ def as_text(value: Any) -> Any:
     if isinstance(value, date | time | timedelta | UUID):
         return str(value)
     return "" if value is None else value
+
+
+def is_empty(cells: Iterable[Any]) -> bool:
+    for cell in cells:  # noqa: SIM110 (a generator is slower, and this runs for every row)
+        if as_text(cell) != "":
+            return False
+    return True
 
 
 def _parsed(text: str) -> Any:

@@ -77,10 +77,9 @@ def cells_of_parts(name: str, kind: str, parts: Mapping[str, Table], finder: Col
             yield place, line, split | cells
 
 
-def present(cells: dict[str, Any], finder: ColumnFinder) -> dict[str, Any]:
-    """Drop the optional cells that are null, or NaN as pandas writes null."""
-    return {
-        name: value
-        for name, value in cells.items()
-        if (value is not None and value == value) or name not in finder.optional
-    }
+def without_nulls(cells: dict[str, Any], finder: ColumnFinder) -> dict[str, Any]:
+    """Delete the optional cells that are null, or NaN as pandas writes null."""
+    for name in finder.optional:
+        if name in cells and (cells[name] is None or cells[name] != cells[name]):
+            del cells[name]
+    return cells
