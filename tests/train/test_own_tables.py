@@ -281,6 +281,8 @@ def test_every_command_that_scores_a_store_names_an_image_with_nan(project, pets
         ["evaluate", pretrained / "model", *data],
         ["evaluate", pretrained / "model", *data, "--task=retrieval"],
         ["predict", model, "--table", questions],
+        ["predict", model, "--image=3.jpg", "--text=what"],
+        ["explain", model, "--image=3.jpg", "--text=what", f"--out={project.folder}/a.html"],
     ):
         assert main([*map(str, command), f"--features={store}"]) == 1
         assert re.search(r"3\.jpg.*NaN", capsys.readouterr().err), command

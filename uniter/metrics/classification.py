@@ -47,5 +47,5 @@ def regression_scores(true: np.ndarray, predicted: np.ndarray) -> dict[str, floa
     }
 
 
-def _f1(hits: np.ndarray, true_and_predicted: np.ndarray) -> np.ndarray:
+def _f1(hits: np.ndarray | np.integer, true_and_predicted: np.ndarray | np.integer) -> np.ndarray:
     return 2 * hits / np.maximum(true_and_predicted, 1)

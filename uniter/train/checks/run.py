@@ -25,6 +25,7 @@ from uniter.train.checks.sieve import SievedData, sieve
 from uniter.train.checks.store import read_store
 from uniter.train.checks.texts import check_texts, check_tokenizer
 from uniter.train.config import DataSettings, FinetuneConfig, PretrainConfig
+from uniter.train.data_rules import FIRST, data_rules
 from uniter.train.engine import World
 from uniter.train.finetune import build_finetuning
 from uniter.train.pretrain import build_pretraining, needs_of
@@ -70,6 +71,8 @@ class RunCheck:
                 tables[name] = SievedData(
                     settings.examples, settings.features, self._tokenizer, self._needs(settings)
                 )
+                if data_rules(self.config) == FIRST:
+                    tables[name].keep_splits_as_stored()
                 if settings.features:
                     held_out += held_out_splits(name, tables[name], settings)
                     training += self._check_examples(name, tables[name], settings)
