@@ -83,3 +83,13 @@ def test_brackets_and_bars_in_a_caption_are_text(write_json, imported):
     captions = ["[1] A dog", "[[File:dog]]", "[2024]", "Dogs | Shop", '{"type": "media"}', '["A" x']
     write_json("a.jsonl", *({"image": 1, "caption": caption} for caption in captions))
     assert imported("captions", "a.jsonl")["text"] == captions
+
+
+def test_splits_as_people_write_them(write, imported):
+    names = ["Training", "TRAIN", "Validation", "dev", "Test set", "testA"]
+    write("a.csv", "image,caption,split\n" + "".join(f"1,a,{name}\n" for name in names))
+    assert imported("captions", "a.csv")["split"] == ["train"] * 2 + ["val"] * 2 + ["test", "testA"]
+    write("Validation/a.csv", "image,caption\n1,a\n")
+    write("testing_photos.csv", "image,caption\n1,a\n")
+    table = imported("captions", "Validation/a.csv", "testing_photos.csv")
+    assert table["split"] == ["val", "test"]
