@@ -45,3 +45,14 @@ def test_the_worked_example_trains_its_own_task_and_fusion(problems, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     assert ast.literal_eval(result.stdout.splitlines()[-1])["correlation"] > 0.9
+
+
+def test_a_good_command_leaves_nothing_on_stderr_at_exit(small_config):
+    """Frozen or leaked objects make Triton's bindings print there, after the command has ended."""
+    script = "import sys, triton.compiler; from uniter.cli.main import main; status = main()"
+    script += "; print('ended', file=sys.stderr); sys.exit(status)"
+    # Named so, the program gets the command's own settings of the garbage collector.
+    command = [sys.executable, "-c", f"import sys; sys.argv[0] = 'uniter'; {script}"]
+    command += ["check", small_config, "output=unused"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0 and result.stderr.endswith("ended\n"), result.stderr

@@ -42,7 +42,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--precision",
         choices=["bf16", "fp16", "fp32"],
-        help="default: fp32, and for the detector the device's fastest",
+        help="default: the device's fastest, but fp32 for the model on a CPU",
     )
 
 
