@@ -69,7 +69,8 @@ def match_keys(
     pairs = _find_pairs(distinct, keys)
     is_asked = np.isin(pairs.name, places, kind="table")
     _check_one_key_each(pairs.where(is_asked), distinct, keys)
-    shared = pairs.where(np.isin(pairs.key, pairs.key[is_asked], kind="table"))
+    is_shared = np.bincount(pairs.key)[pairs.key] > 1
+    shared = pairs.where(is_shared & np.isin(pairs.key, pairs.key[is_asked], kind="table"))
     _check_one_folder_each(shared, distinct, keys)
     _check_one_spelling_each(shared, distinct, keys)
 
@@ -95,8 +96,10 @@ def link_spellings(names: pa.Array) -> np.ndarray:
     stems = pa.table({"stem": paths, "name": np.arange(len(names))})
     firsts = _index_in(paths, paths)
     links = [np.stack([np.arange(len(names)), firsts]), _spelled_pairs(names, names)]
-    for tail in _tails(stems):
-        links.append(np.stack([tail["name"].to_numpy(), _index_in(tail["stem"], paths)]))
+    depths = pc.count_substring(paths, "/")
+    if len(pc.unique(depths)) > 1:  # else no path can end with another
+        for tail in _tails(stems):
+            links.append(np.stack([tail["name"].to_numpy(), _index_in(tail["stem"], paths)]))
     one, other = pairs = np.hstack(links)
     return pairs[:, (other >= 0) & (one != other)]
 
@@ -143,7 +146,7 @@ def _path_pairs(names: Strings, keys: Strings) -> np.ndarray:
 
 def _spelled_pairs(names: Strings, keys: Strings) -> np.ndarray:
     pairs = [np.zeros((2, 0), np.int64)]
-    if not any(pc.any(pc.match_substring_regex(s, _OF_A_DATA_SET)).as_py() for s in (names, keys)):
+    if not (_any_fits(names, _OF_A_DATA_SET) or _any_fits(keys, _OF_A_DATA_SET)):
         return pairs[0]
     name_ids, key_ids = cache(partial(_ids, names, "name")), cache(partial(_ids, keys, "key"))
     for spellings in _SPELLINGS:
@@ -199,9 +202,18 @@ def _check_one_spelling_each(pairs: _Pairs, names: Strings, keys: Strings) -> No
 
 def _with_slashes(paths: Strings) -> Strings:
     """Write paths in one way: with single forward slashes, and no dots that stand for folders."""
-    # macOS stores the accents of file names as separate characters.
-    paths = pc.replace_substring(pc.utf8_normalize(paths.cast(pa.string()), "NFD"), "\\", "/")
+    paths = paths.cast(pa.string())
+    # Each step is skipped if no path needs it, as finding that out is several times quicker.
+    if not pc.all(pc.string_is_ascii(paths)).as_py():
+        paths = pc.utf8_normalize(paths, "NFD")  # as macOS stores the accents of file names
+    if not _any_fits(paths, r"\\|[./]/"):
+        return paths
+    paths = pc.replace_substring(paths, "\\", "/")
     return pc.replace_substring_regex(paths, r"^(?:\.\.?/+)+|(/)(?:\.?/)+", r"\1")
+
+
+def _any_fits(paths: Strings, pattern: str) -> bool:
+    return bool(pc.any(pc.match_substring_regex(paths, pattern)).as_py())
 
 
 def _parse(paths: Strings, side: str) -> pa.Table:
