@@ -70,7 +70,8 @@ def find_changed(
     photos, reader = store.photos[rows], PhotoReader()
     is_known = photos["checksum"] != UNKNOWN
     stamps = np.fromiter(map(reader.stamp, files), np.uint64)
-    touched = np.flatnonzero(is_known & ((stamps != photos["stamp"]) | (stamps == UNKNOWN)))
+    is_touched = (stamps != photos["stamp"]) | (stamps == UNKNOWN)
+    touched = np.flatnonzero(is_known & is_touched).tolist()
     checksums = map_ahead(lambda number: xxhash.xxh3_64_intdigest(files[number].read()), touched)
     shown = tqdm(checksums, "Comparing", len(touched), unit=" images", leave=False, delay=1)
     changed = [
