@@ -13,8 +13,8 @@ from uniter.files import atomic
 from uniter.importers import import_examples
 from uniter.inference.predictor import Predictor
 from uniter.tasks.finetuning.predictions import write_csv
-from uniter.train.config import FinetuneConfig, PretrainConfig
-from uniter.train.config_file import Config, load_config
+from uniter.train.config import FinetuneConfig, PretrainConfig, TrainConfig
+from uniter.train.config_file import load_config
 from uniter.train.evaluate import evaluate
 from uniter.train.finetune import finetune
 from uniter.train.log import score_table
@@ -80,7 +80,9 @@ def _write_data(folder: Path, scenes: dict[str, Scene]) -> None:
     import_examples("vqa", write_csv(folder / "questions.csv", questions), folder / "questions")
 
 
-def _config(schema: type[Config], output: Path, settings: dict[str, Any]) -> Config:
+def _config[Config: TrainConfig](
+    schema: type[Config], output: Path, settings: dict[str, Any]
+) -> Config:
     """By way of a file beside the output, which the command line can run too."""
     common = {"output": str(output), "examples_per_step": 64, "optimizer": {"learning_rate": 5e-4}}
     with atomic(output.with_suffix(".yaml")) as scratch:
