@@ -85,7 +85,7 @@ def run(arguments: argparse.Namespace) -> None:
         boxes,
         arguments.batch_size,
         *arguments.part,
-        replace=arguments.replace,
+        arguments.replace,
     )
     print(summary)
     if isinstance(boxes, SuppliedBoxes):

@@ -55,7 +55,7 @@ def plot_readings(
     axes.set_yticks(range(len(values)), _short(labels[:MAX_LABELS]))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
-    for row, column in np.argwhere(np.isfinite(values)):
+    for row, column in np.argwhere(np.isfinite(values)).tolist():
         value = values[row, column]
         colour = "white" if value > 0.6 else "black"
         axes.text(column, row, f"{value:.2f}", color=colour, ha="center", va="center")

@@ -62,11 +62,11 @@ def _choose_sides(
         order = csgraph.breadth_first_order(graph, group, False, return_predecessors=False)
         ranks = np.zeros(len(names), np.int64)
         ranks[order] = np.arange(len(order))
-        ends = (
+        firsts, lasts = (
             f.reduceat(ranks[photos], starts)[groups == group] for f in (np.minimum, np.maximum)
         )
         # A group that cannot be cut goes by its hash, unless that could leave little to train on.
-        if (cut := _find_cut(*ends, fraction)) or (groups == group).mean() > 0.5:
+        if (cut := _find_cut(firsts, lasts, fraction)) or (groups == group).mean() > 0.5:
             is_held[order] = np.arange(len(order)) < cut
     moved = np.logical_and.reduceat(is_held[photos], starts)
     return moved, np.logical_or.reduceat(is_held[photos], starts) & ~moved

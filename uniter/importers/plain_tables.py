@@ -33,7 +33,7 @@ def read_rows(
     """Yield each row, with the `id` and `split` of its example if the table has them."""
     first = None
     for row in table.rows([*columns, SPLIT], mapping):
-        names = {}
+        names: dict[str, str] = {}
         for name in ("id", "split"):
             if name in row.values:
                 names[name] = row.text(name)

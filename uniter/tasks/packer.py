@@ -78,7 +78,7 @@ class Packer:
         first = draft(0)
         self.worst = worst = first.group * np.array([max(text + regions, 1), text, regions, 1, 0])
         worst[4] = 1 if first.is_per_example else max(longest)
-        self._check_fits(worst[0])
+        self._check_fits(int(worst[0]))
         # One step from each of the first rounds: steps of one round are too much alike.
         steps = [draft(number * ROUND).usage for number in range(SAMPLE_STEPS)]
         self.limit = fit_limit(steps, self.share.ranks, self.share.tokens_per_pack)

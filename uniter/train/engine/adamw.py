@@ -41,11 +41,14 @@ class FlatAdamW(torch.optim.AdamW):
         from uniter.ops.kernels.adamw import adamw_step
 
         for group, master, copy in zip(self.param_groups, masters, copies, strict=True):
+            state = self.state_of(master)
             adamw_step(
                 master,
                 master.grad,
-                **self.state_of(master),
+                state["exp_avg"],
+                state["exp_avg_sq"],
                 copy=None if copy.dtype == torch.float32 else copy,
+                step=state["step"],
                 learning_rate=torch.full_like(overflow, group["lr"]),
                 grad_scale=grad_scale,
                 overflow=overflow,

@@ -51,11 +51,12 @@ def _hardest_layout(capacity: Capacity) -> Layout:
     """A pack of the longest sequence, an empty one, the shortest, and then any lengths that fit."""
     most = np.array([capacity.longest_text, capacity.longest_regions])
     drawn = np.random.default_rng(0).integers(1, most + 1, (capacity.sequences, 2))
-    lengths = np.concatenate([[most, [0, 0], [1, 0], [1, 1]], drawn])
+    lengths = np.vstack([most, np.array([[0, 0], [1, 0], [1, 1]]), drawn])
     lengths = lengths[lengths.sum(1).cumsum() <= max(capacity.tokens, most.sum())]
-    room = Capacity.holding(*lengths.T)
+    text, regions = lengths.T
+    room = Capacity.holding(text, regions)
     room = room._replace(tokens=max(room.tokens, capacity.tokens), sequences=len(lengths) + 1)
-    return Layout.of(*lengths.T, room)
+    return Layout.of(text, regions, room)
 
 
 def _check_blocks(config: UniterConfig, layout: Layout, states: Tensor) -> None:
@@ -106,10 +107,9 @@ def _check_attention_dropout(probability: float, layout: Layout, states: Tensor)
     # The context is linear in the values, so this holds only if backward has the same mask.
     context = attention(qkv, probability)
     [gradient] = torch.autograd.grad(context, qkv, context.detach())
-    sums = [
-        (a.float() * b).sum((0, 2)) for a, b in [(gradient[:, 2], qkv[:, 2]), (context, context)]
-    ]
-    _require("attention's gradient under dropout", *sums, tolerance=probability / 4)
+    products = (gradient[:, 2].float() * qkv[:, 2]).sum((0, 2))
+    squares = context.float().square().sum((0, 2))
+    _require("attention's gradient under dropout", products, squares, probability / 4)
 
 
 def _check_norm_dropout(probability: float, states: Tensor) -> None:
