@@ -1,6 +1,7 @@
 """The self-check passes right kernels and graphs, and a faulty one costs only its own path."""
 
 import json
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -138,12 +139,17 @@ def test_the_fastest_is_taken_unless_the_config_says_otherwise(run, verdicts):
     assert paths(run("forbidden", "graphs=false")) == ["kernels"]
 
 
-def test_a_verdict_is_cached_by_shape_but_a_crash_is_tried_again(run, verdicts):
+def test_a_verdict_is_cached_by_shape_but_a_crash_is_tried_again_later(run, verdicts, tmp_path):
     verdicts.found["kernels"] = {"failure": "it crashed", "is_final": False}
-    assert paths(run("first")) == ["graphs"]
+    for name in "first", "at once":
+        assert paths(run(name)) == ["graphs"]
+    assert verdicts.calls == 1
+
     verdicts.found["kernels"] = {"failure": "it was off"}
-    for name in "second", "third":
-        assert "it was off" in run(name, "kernels=true")["not_taken"]["kernels"]
+    for name in "later", "much later":
+        for file in tmp_path.glob("cache/**/verdicts.json"):
+            os.utime(file, (0, 0))
+        assert "it was off" in run(name)["not_taken"]["kernels"]
     assert verdicts.calls == 2
     run("larger", "examples_per_step=5")
     assert verdicts.calls == 3

@@ -3,6 +3,7 @@
 import gc
 import os
 import pickle
+import shutil
 import signal
 import sys
 from pathlib import Path
@@ -35,6 +36,8 @@ def main(folder: Path, seconds: int) -> None:
             sys.exit(f"{type(error).__name__}: {error}".splitlines()[0])
         write_json(folder / VERDICTS, verdicts)
         gc.collect()  # the last trial's engine and graphs
+    if os.getppid() != parent:  # which a signal has ended before it could clear up
+        shutil.rmtree(folder)
 
 
 if __name__ == "__main__":

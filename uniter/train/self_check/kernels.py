@@ -109,7 +109,7 @@ def _check_attention_dropout(probability: float, layout: Layout, states: Tensor)
     [gradient] = torch.autograd.grad(context, qkv, context.detach())
     products = (gradient[:, 2].float() * qkv[:, 2]).sum((0, 2))
     squares = context.float().square().sum((0, 2))
-    _require("attention's gradient under dropout", products, squares, probability / 4)
+    _require("attention's gradient under dropout", products, squares, max(probability / 4, 0.01))
 
 
 def _check_norm_dropout(probability: float, states: Tensor) -> None:

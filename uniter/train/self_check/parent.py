@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -21,11 +22,9 @@ logger = logging.getLogger(__name__)
 
 JOB, VERDICTS = "job.pickle", "verdicts.json"
 TRIAL_SECONDS = 300  # after which a trial counts as hung. It includes compiling.
+# A crash or a hang may be another program's doing, so it is remembered only for the other ranks.
+CRASH_SECONDS = 600
 PACKAGE = Path(__file__).parents[2]
-
-
-class _InconclusiveError(Exception):
-    """A crash or a hang may be another program's doing, so these verdicts are not cached."""
 
 
 def self_check(job: Job) -> Verdicts:
@@ -34,15 +33,16 @@ def self_check(job: Job) -> Verdicts:
     def write(path: Path) -> None:
         paths = " and ".join(job.candidates)
         logger.info("Checking the %s on this GPU, once for these shapes", paths)
-        verdicts = _run_trials(job)
-        if not all(verdict.get("is_final", True) for verdict in verdicts.values()):
-            raise _InconclusiveError(verdicts)
-        write_json(path, verdicts)
+        write_json(path, _run_trials(job))
 
-    try:
-        return read_json(cached_file("self-checks", _facts(job), VERDICTS, write))
-    except _InconclusiveError as error:
-        return error.args[0]
+    facts, attempt = _facts(job), 0
+    while True:
+        path = cached_file("self-checks", (facts, attempt), VERDICTS, write)
+        verdicts = read_json(path)
+        is_final = all(verdict.get("is_final", True) for verdict in verdicts.values())
+        if is_final or time.time() - path.stat().st_mtime < CRASH_SECONDS:
+            return verdicts
+        attempt += 1
 
 
 def _run_trials(job: Job) -> Verdicts:
@@ -71,7 +71,7 @@ def _run_child(folder: Path) -> str:
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
     child = subprocess.run(
-        [sys.executable, "-m", __package__, folder, str(TRIAL_SECONDS)],
+        [sys.executable, "-P", "-m", __package__, folder, str(TRIAL_SECONDS)],
         env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
         stdin=subprocess.DEVNULL,
         capture_output=True,
