@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 from PIL.PngImagePlugin import PngInfo
-from pillow_heif import register_heif_opener
 
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes, decode_image, extract, images
+from uniter.extract.pillow_limits import raised_limits
 
 
 def square(inside, outside, dtype):
@@ -37,6 +37,10 @@ def png_of_16_bit_colours(values):
     return png(b"".join(b"\0" + row.tobytes() for row in values.astype(">u2")), 64, 64)
 
 
+def with_heif():
+    pytest.importorskip("pillow_heif").register_heif_opener()
+
+
 def exif_of(orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
@@ -45,7 +49,8 @@ def exif_of(orientation):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "AVIF", "TIFF", "HEIF"])
 def test_every_orientation_is_turned_upright_once(picture, encode, format):
-    register_heif_opener()
+    if format == "HEIF":
+        with_heif()
     for orientation in range(1, 9):
         image = picture(0, (80, 40))
         image.info["exif"] = exif_of(orientation)
@@ -92,6 +97,8 @@ def test_odd_exif_does_not_cost_the_photo(picture, encode, format):
         ((250, 250, 240, 255), 0, "u1", "WEBP"),
         ((255, 255), (255, 0), "u1", "PNG"),
         ((200, 200, 200, 0), 0, "u1", "TIFF"),
+        ((200, 200, 200, 1), (0, 0, 0, 1), "u1", "PNG"),
+        (1, 0, "u1", "PNG"),
     ],
 )
 def test_a_picture_of_any_range_can_be_seen(encode, inside, outside, dtype, format):
@@ -104,8 +111,9 @@ def test_a_hot_pixel_does_not_darken_the_rest(encode):
     assert contrast(encode(Image.fromarray(values))) > 200
 
 
-def test_twelve_bit_colours_can_be_seen():
-    assert contrast(png_of_16_bit_colours(square((4000, 3000, 4000), 200, int))) > 150
+@pytest.mark.parametrize(("inside", "outside"), [((4000, 3000, 4000), 200), ([30_000] * 3, 29_000)])
+def test_colours_that_use_few_of_16_bits_can_be_seen(inside, outside):
+    assert contrast(png_of_16_bit_colours(square(inside, outside, int))) > 150
 
 
 @pytest.mark.parametrize("format", ["PNG", "GIF"])
@@ -156,8 +164,20 @@ def test_large_png_chunks_are_read(picture, encode):
         assert np.array_equal(decode_image(encode(picture(0), **options)), picture(0))
 
 
+def test_the_program_keeps_its_own_limits(picture, encode, monkeypatch):
+    (text := PngInfo()).add_text("Comment", "x" * 1_500_000, zip=True)
+    file = encode(picture(0), pnginfo=text)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    with raised_limits():  # as another thread that decodes
+        decode_image(file)
+        Image.open(io.BytesIO(file))
+    assert Image.MAX_IMAGE_PIXELS == 10
+    with pytest.raises(ValueError, match="too large"):
+        Image.open(io.BytesIO(file))
+
+
 def test_heic_is_extracted(tmp_path, picture, encode, grid):
-    register_heif_opener()
+    with_heif()
     (tmp_path / "IMG_1.HEIC").write_bytes(encode(picture(0), "HEIF"))
     assert extract(tmp_path, tmp_path / "out", grid).extracted == 1
 

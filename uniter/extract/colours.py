@@ -65,6 +65,9 @@ def _value_range(values: np.ndarray) -> tuple[float, float]:
 def _on_background(image: Image.Image) -> Image.Image:
     """Put an RGBA image on white, or on grey where white would hide nearly all of it."""
     alpha, greys = np.asarray(image.getchannel("A")), np.asarray(image.convert("L"))
+    if 0 < (most := alpha.max()) < MIN_CONTRAST * 255:  # It counts to 1, or has 12 bits of 16.
+        alpha = alpha * (255 // most)
+        image.putalpha(Image.fromarray(alpha))
     opaque, light = int(alpha.sum()), int(alpha.sum(where=greys >= NEARLY_WHITE))
     if not opaque and np.ptp(greys):  # Some programs leave a fourth channel at zero, unused.
         return image

@@ -10,28 +10,22 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageSequence, PngImagePlugin
+from PIL import ExifTags, Image, ImageSequence
 
 from uniter.errors import UniterError
 from uniter.extract.colours import MIN_CONTRAST, to_eight_bits, to_rgb
+from uniter.extract.pillow_limits import MAX_PIXELS, raised_limits
 
-# Phones take photos of 200 million.
-MAX_PIXELS = 250_000_000
 # Above this, `decode_reduced` shrinks a photo, keeping a short side of `REDUCED_SIDE` or more.
 LARGE_PIXELS, REDUCED_SIDE = 80_000_000, 2048
-# Of a PNG's text and colour profile. Editors keep their whole history there.
-MAX_METADATA_BYTES = 2**27
 MAX_BLANK_FRAMES = 30
+# Grey levels below this cannot be told from black.
+MASK_LEVELS = 8
 # Pillow knows more, and hands some of them (EPS) to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 SUFFIXES = frozenset(
     suffix for suffix, name in Image.registered_extensions().items() if name in FORMATS
 ) | {".heic", ".heif", ".hif", ".mpo"}
-
-# Pillow takes its limits only as globals, and they are below ours.
-Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
-PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, MAX_METADATA_BYTES)
-PngImagePlugin.MAX_TEXT_MEMORY = max(PngImagePlugin.MAX_TEXT_MEMORY, MAX_METADATA_BYTES)
 
 Photo = bytes | Path | str | Image.Image
 
@@ -77,7 +71,7 @@ def _decode(photo: Photo, name: str, reduce: bool) -> Decoded:
     if not isinstance(photo, Photo):
         raise UniterError(f"Give an image as a path, bytes or PIL image, not {type(photo)}.")
     name = str(photo) if isinstance(photo, Path | str) else name
-    with _explaining_errors(name):
+    with _explaining_errors(name), raised_limits():
         if isinstance(photo, Image.Image):
             with _CALLERS_IMAGES:
                 return _decode_frame(photo, name, reduce, may_draft=False)
@@ -104,7 +98,10 @@ def _explaining_errors(name: str) -> Iterator[None]:
     except Image.DecompressionBombError as error:
         raise UniterError(f"{name} {_TOO_LARGE}") from error
     except Image.UnidentifiedImageError as error:
-        raise UniterError(f"{name} is not an image. Give {', '.join(FORMATS)} or HEIC.") from error
+        raise UniterError(
+            f"{name} is not an image, or is a damaged or unusual one, such as a TIFF of 64 bits. "
+            f"Give {', '.join(FORMATS)} or HEIC, in 8 or 16 bits a channel."
+        ) from error
     except Exception as error:  # Pillow's decoders raise nearly every type on damaged files.
         cause = str(error).strip() or type(error).__name__
         raise UniterError(f"{name} cannot be decoded: {cause}. Copy or save it again.") from error
@@ -115,12 +112,15 @@ def _opened(photo: bytes | Path | str) -> Iterator[Image.Image]:
     with io.BytesIO(photo) if isinstance(photo, bytes) else Path(photo).open("rb") as file:
         # AVIF has the same container as HEIC, and names itself among the brands at its start.
         start = file.read(64)
-        is_heif = start[4:8] == b"ftyp" and not re.search(b"avi[fs]", start)
-        if is_heif:
-            from pillow_heif import register_heif_opener
+        if start[4:8] == b"ftyp" and not re.search(b"avi[fs]", start):
+            from pillow_heif import HeifImageFile
 
-            register_heif_opener()
-        with Image.open(file, formats=("HEIF",) if is_heif else FORMATS) as image:
+            file.seek(0)
+            # Registering it with Pillow would change what the whole program opens.
+            image: Image.Image = HeifImageFile(file)
+        else:
+            image = Image.open(file, formats=FORMATS)
+        with image:
             yield image
 
 
@@ -145,11 +145,14 @@ def _decode_frame(raw: Image.Image, name: str, reduce: bool, may_draft: bool = T
 def _load_rgb(raw: Image.Image) -> Image.Image:
     # Of colours in 16 bits, Pillow keeps the upper 8, which a 12-bit camera leaves nearly empty.
     is_cut = re.search(r"(RGB[AXa]?|LA);16[BLN]", str(getattr(raw, "tile", "")))
+    # A mask numbers its parts from 0, and so is black.
+    is_mask = raw.mode == "L" and raw.format != "JPEG" and 0 < np.max(raw) < MASK_LEVELS
     image = to_rgb(raw)
-    if is_cut and (values := np.asarray(image)).max() < MIN_CONTRAST * 255:
-        if not values.any():
+    if is_cut or is_mask:
+        if not (values := np.asarray(image)).any():
             raise ValueError("the upper 8 bits of its 16-bit colours are all zero")
-        return Image.fromarray(to_eight_bits(values))
+        if 0 < np.ptp(values) < MIN_CONTRAST * 255:
+            return Image.fromarray(to_eight_bits(values))
     return image
 
 
