@@ -3,6 +3,8 @@
 import csv
 import json
 import math
+import struct
+import zipfile
 from datetime import date
 
 import pyarrow as pa
@@ -121,6 +123,89 @@ def test_a_json_object_may_wrap_the_rows_or_the_splits(tmp_path):
     assert read(path) == [("train", *ROWS[0]), ("test", *ROWS[1])]
 
 
+@pytest.mark.parametrize(
+    "document",
+    [
+        {"Image": [7, 8], "Caption": ["A café", "NaN"]},
+        {"Image": {"0": 7, "1": 8}, "Caption": {"0": "A café", "1": "NaN"}},
+        {"columns": GRID[0], "index": [0, 1], "data": GRID[1:]},
+        dict(enumerate(OBJECTS)),
+        {"image": "cover.png", "caption": "My photos", "most": -math.inf, "data": OBJECTS},
+    ],
+)
+def test_json_as_pandas_and_scripts_write_it(tmp_path, document):
+    (tmp_path / "a.json").write_text(json.dumps(document))
+    assert read(tmp_path / "a.json") == ROWS
+
+
+def write_ods(path, grid):
+    row = "<table:table-row>{}</table:table-row>".format
+    cell = '<table:table-cell office:value-type="string"><text:p>{}</text:p></table:table-cell>'
+    rows = "".join(row("".join(map(cell.format, cells))) for cells in grid)
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("mimetype", "application/vnd.oasis.opendocument.spreadsheet")
+        file.writestr("META-INF/manifest.xml", "<manifest:manifest/>")
+        file.writestr("content.xml", f'<table:table table:name="a">{rows}</table:table>')
+
+
+def write_xls(path, grid):
+    """BIFF8 records, as the only stream of a compound file with sectors of 512 bytes."""
+
+    def record(kind, content=b""):
+        return struct.pack("<HH", kind, len(content)) + content
+
+    def cell(y, x, text):
+        return record(0x204, struct.pack("<4HB", y, x, 0, len(text), 1) + text.encode("utf-16-le"))
+
+    def entry(name, kind, child, start, size):
+        values = (name.encode("utf-16-le"), 2 * len(name) + 2, kind, -1, -1, child, start, size)
+        return struct.pack("<64sHBx3i36xiQ", *values)
+
+    book, sheet = (record(0x809, struct.pack("<HH12x", 0x600, kind)) for kind in (5, 16))
+    book += record(0x85, struct.pack("<I2x2B", 37, 1, 0) + b"a") + record(10)
+    sheet += b"".join(cell(y, x, str(c)) for y, row in enumerate(grid) for x, c in enumerate(row))
+    header = bytes.fromhex("d0cf11e0a1b11ae1") + struct.pack(
+        "<16x5H10x2i4x6i", 62, 3, 0xFFFE, 9, 6, 1, 1, 4096, -2, 0, -2, 0, 0
+    )
+    chains = struct.pack("<10i", -3, -2, *range(3, 10), -2)
+    folder = entry("Root Entry", 5, 1, -2, 0) + entry("Workbook", 2, -1, 2, 4096)
+    sectors = header.ljust(512, b"\xff") + chains.ljust(512, b"\xff") + folder.ljust(512, b"\0")
+    path.write_bytes(sectors + (book + sheet + record(10)).ljust(4096, b"\0"))
+
+
+def write_xlsb(path, grid):
+    def record(kind, content=b""):
+        return bytes([kind] if kind < 128 else [kind % 128 + 128, kind // 128]) + (
+            bytes([len(content)]) + content
+        )
+
+    def text(value):
+        return struct.pack("<I", len(value)) + value.encode("utf-16-le")
+
+    book = record(156, bytes(8) + text("r") + text("a")) + record(144) + record(132)
+    sheet = record(148, struct.pack("<4I", 0, len(grid) - 1, 0, 1)) + record(145)
+    for y, row in enumerate(grid):
+        sheet += record(0, struct.pack("<I21x", y))
+        sheet += b"".join(
+            record(6, struct.pack("<I4x", x) + text(str(c))) for x, c in enumerate(row)
+        )
+    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships/"
+    link = '<Relationships><Relationship Id="r" Type="{}" Target="{}"/></Relationships>'.format
+    with zipfile.ZipFile(path, "w") as file:
+        file.writestr("_rels/.rels", link(f"{kind}officeDocument", "xl/workbook.bin"))
+        file.writestr("xl/_rels/workbook.bin.rels", link(f"{kind}worksheet", "worksheets/a.bin"))
+        file.writestr("xl/workbook.bin", book)
+        file.writestr("xl/worksheets/a.bin", sheet + record(146) + record(130))
+
+
+@pytest.mark.parametrize(
+    ("suffix", "save"), [("ods", write_ods), ("xls", write_xls), ("xlsb", write_xlsb)]
+)
+def test_other_workbooks(tmp_path, suffix, save):
+    save(tmp_path / f"a.{suffix}", GRID)
+    assert read(tmp_path / f"a.{suffix}") == ROWS
+
+
 def test_the_sheet_and_its_header_are_found(tmp_path):
     grid = [["My photos"], [], *(["", *row] for row in GRID)]
     path = write_workbook(tmp_path / "a.xlsx", notes=[["Read me"]], data=grid)
@@ -167,3 +252,20 @@ def test_hugging_faces_images_and_classes(tmp_path):
 def test_a_row_of_totals_is_no_example(tmp_path, suffix):
     with pytest.raises(UniterError, match="3: this is a row of totals"):
         read(write(tmp_path / f"a.{suffix}", [GRID[0], [1, 2.5], ["Total", 2.5]]))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_units_and_totals_with_gaps_are_passed_over_and_named(tmp_path, suffix, caplog):
+    grid = [[*GRID[0], "weight"], ["", "", "kg"], [*GRID[1], 1], [*GRID[2], 2], ["Total", "", 3]]
+    assert read(write(tmp_path / f"a.{suffix}", grid)) == ROWS
+    assert (
+        "2 is passed over" in caplog.text and "5 is passed over as a row of totals" in caplog.text
+    )
+
+
+def test_parquet_with_nanoseconds_or_nameless_images(tmp_path):
+    times = pa.array([1], pa.timestamp("ns"))
+    table = pa.table({"image": [{"bytes": b"pixels", "path": None}], "caption": times})
+    pq.write_table(table, tmp_path / "a.parquet")
+    with pytest.raises(UniterError, match="row 1: the image is stored in the table"):
+        read(tmp_path / "a.parquet")

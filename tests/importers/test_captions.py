@@ -93,3 +93,12 @@ def test_splits_as_people_write_them(write, imported):
     write("testing_photos.csv", "image,caption\n1,a\n")
     table = imported("captions", "Validation/a.csv", "testing_photos.csv")
     assert table["split"] == ["val", "test"]
+
+
+def test_cocos_image_ids_are_not_taken_for_names(write, refused):
+    write(
+        "a.json",
+        '{"images": [{"id": 1, "file_name": "x.png"}], "annotations": '
+        '[{"image_id": 1, "caption": "a"}]}',
+    )
+    assert "uniter import coco" in refused("captions", "a.json")

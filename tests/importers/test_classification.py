@@ -25,6 +25,19 @@ def test_commas_separate_labels_unless_other_rows_disagree(write, imported, refu
     assert "line 2: 'food, drink' could be one label or several" in refused("multilabel", "a.csv")
 
 
+@pytest.mark.parametrize(
+    "cell", ["('a', 'b')", "{'a', 'b'}", "['a' 'b']", "[a, b]", "{a,b}", "a\nb", "a\uff0cb"]
+)
+def test_labels_as_programs_and_people_list_them(write, imported, cell):
+    write("a.csv", f'image,text,labels\n1,x,"{cell}"\n2,y,"c (red, ripe)"\n')
+    assert imported("multilabel", "a.csv")["labels"] == [["a", "b"], ["c (red, ripe)"]]
+
+
+def test_a_text_does_not_decide_the_decimal_mark(write, imported):
+    write("a.csv", 'image,text,value\n1,"1,5",1.250\n2,b,2.375\n')
+    assert imported("regression", "a.csv")["value"] == [1.25, 2.375]
+
+
 @pytest.mark.parametrize("form", ['{{"choices": {}}}', "{}"])
 def test_labels_as_label_studio_wraps_them(write, imported, refused, form):
     def export(labels):
@@ -43,6 +56,7 @@ def test_labels_as_label_studio_wraps_them(write, imported, refused, form):
         (["1,234", "1.234", "1.234,5", "1\N{NO-BREAK SPACE}234,5"], [1.234, 1234, 1234.5, 1234.5]),
         (["1,234", "1.234", "1,234.5", "1,234,567"], [1234, 1.234, 1234.5, 1234567]),
         (["1.234", "7"], [1.234, 7]),
+        (["(2,25)", "1.234-"], [-2.25, -1234]),
     ],
 )
 def test_the_other_rows_tell_a_decimal_mark_from_a_thousands_separator(

@@ -98,3 +98,9 @@ def test_real_refcoco_record(real_data, instances, imported):
     table = imported("refcoco", "refs(unc).p")
     assert table["id"] == ["0", "1", "2"]
     assert table["text"][1] == "lady with back to us"
+
+
+@pytest.mark.parametrize("cell", ["1,2,3,4", "(1, 2, 3, 4)", "[1. 2. 3. 4.]", "1,0;2;3;4"])
+def test_a_box_as_programs_print_it(write, imported, cell):
+    write("a.csv", f'image,text,box\n1,a,"{cell}"\n')
+    assert imported("referring", "a.csv")["box"] == [[1, 2, 3, 4]]

@@ -39,7 +39,9 @@ def test_a_python_list_is_not_taken_for_one_answer(write, imported, refused):
     write("a.tsv", "image\tquestion\tanswers\n1\tWho?\t['a', \"b's\"]\n")
     assert imported("vqa", "a.tsv")["answers"] == [["a", "b's"]]
     write("a.tsv", "image\tquestion\tanswers\n1\tWho?\t['a' 'b']\n")
-    assert "line 2: the answers ['a' 'b'] is not a JSON list" in refused("vqa", "a.tsv")
+    assert imported("vqa", "a.tsv", "--overwrite")["answers"] == [["a", "b"]]
+    write("a.tsv", "image\tquestion\tanswers\n1\tWhat?\t['it''s']\n")
+    assert "line 2: the answers ['it''s'] is not a JSON list" in refused("vqa", "a.tsv")
 
 
 @pytest.mark.parametrize("given", [[], [ANNOTATIONS]])

@@ -65,7 +65,7 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
                 line,
                 f"this is not {encoding.upper()} text. Name its code page with --encoding, such "
                 "as --encoding cp1252 for Excel's plain CSV in Western Europe and the Americas, "
-                'or save it as "CSV UTF-8".',
+                'or save it as "CSV UTF-8". A workbook or Parquet file needs its usual extension.',
             ) from error
     yield newlines.decode("", final=True)
 

@@ -13,6 +13,8 @@ logger = logging.getLogger(__name__)
 
 def tar_members(path: Path) -> dict[str, tarfile.TarInfo]:
     """List the files of an uncompressed shard, as `by_key` does."""
+    if path.suffix.lower() in (".gz", ".tgz"):
+        raise UniterError(f"{path} is compressed. Turn it into a .tar with gunzip.")
     try:
         with path.open("rb") as file, tarfile.open(fileobj=file, mode="r:") as archive:
             members = archive.getmembers()

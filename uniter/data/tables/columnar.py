@@ -92,7 +92,10 @@ def _as_python(column: pa.Array, classes: dict[int, str]) -> list[Any]:
         """The class -1, which has no name, stands for no label."""
         return list(map(named, value)) if isinstance(value, list) else classes.get(value)
 
-    if pa.types.is_binary(column.type):
+    if pa.types.is_timestamp(column.type):
+        # Python's dates have no nanoseconds.
+        column = column.cast(pa.timestamp("us", column.type.tz), safe=False)
+    if column.type in (pa.binary(), pa.large_binary()):
         # Some writers do not mark their text as such.
         with suppress(pa.ArrowInvalid):
             column = column.cast(pa.string())

@@ -1,30 +1,77 @@
 """Tables whose header must be found among the rows: delimited text and spreadsheets."""
 
 import csv
-import logging
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from uniter.data.delimited import DELIMITERS, read_records
 from uniter.data.tables.columns import ColumnFinder
+from uniter.data.tables.notation import is_number
 from uniter.data.tables.row import as_text, is_empty
 from uniter.data.tables.table import Cells, Table, cells_of_parts
-from uniter.data.text_files import TextFile, count_lines, line_error, read_lines
+from uniter.data.text_files import TextFile, count_lines, read_lines
 from uniter.errors import UniterError
 
 HEADER_WITHIN_LINES = 100
 _TOTALS = re.compile(r"(grand )?totals?:?(\|[-+\d.,e\s]+)+", re.IGNORECASE)
+# Markdown's rules and fences, and the end mark of DOS.
+_DECORATION = re.compile(r"[-:=`\x1a]+")
 
-logger = logging.getLogger(__name__)
+# Each row that is not empty, after its number.
+_Records = Iterator[tuple[int, list[Any]]]
 
 
 class Header(NamedTuple):
+    """`line` is its last, as a heading may be wrapped. A sheet has no `delimiter`."""
+
     line: int
     headings: list[str]
     delimiter: str = ""
+
+
+class HeadedTable(Table):
+    """Rows below a header, among which people also write what is no example."""
+
+    def cells_below(self, header: Header, records: _Records, finder: ColumnFinder) -> Cells:
+        start, headings, delimiter = header
+        prefix = f"{self}, {self.unit} "
+        positions = finder.positions(f"{prefix}{start}", headings).items()
+        names, width = {heading.lower() for heading in headings}, _width(headings)
+        first = next((at for at, heading in enumerate(headings) if heading), 0)
+        top = list(islice(records, HEADER_WITHIN_LINES))
+        if top and (_is_decoration(top[0][1]) or (top[1:] and _are_units(top[0][1], top[1][1]))):
+            self.say_once(f"{prefix}{top.pop(0)[0]} is passed over as a part of the header.")
+        # An empty cell beyond the header may come from a stray delimiter, unless every row has it.
+        lengths = {len(cells) for _, cells in top}
+        is_padded = len(lengths) == 1 and max(lengths) > len(headings)
+        allowed = lengths if is_padded else range(width, len(headings) + 1)
+        place, cells = self.name, headings
+        for number, cells in chain(top, records):
+            place = f"{prefix}{number}"
+            if (is_padded or len(cells) != width) and delimiter:
+                if _is_decoration(cells):
+                    continue
+                if len(cells) not in allowed or any(cells[width:]):
+                    raise UniterError(
+                        f"{place}: the header has {width} cells, and this row has {len(cells)}: "
+                        f"{delimiter.join(cells)[:80]!r}. Give every row as many cells, and put "
+                        f"double quotes around text that contains {delimiter!r}."
+                    )
+            if str(cells[first]).lower() in names and _repeats(_texts(cells), names):
+                # Files that were joined may order their columns differently.
+                positions = finder.positions(place, _texts(cells)).items()
+            elif "" in cells and "" in cells[first:width] and _are_totals(cells):
+                self.say_once(f"{place} is passed over as a row of totals.")
+                cells = headings
+            else:
+                yield place, number, {name: cells[at] for name, at in positions}
+        # With every cell filled, it could be an example too.
+        if _are_totals(cells):
+            raise UniterError(f"{place}: this is a row of totals. Delete it.")
 
 
 def _best_header(candidates: Iterable[Header], finder: ColumnFinder) -> Header:
@@ -37,13 +84,37 @@ def _best_header(candidates: Iterable[Header], finder: ColumnFinder) -> Header:
     return max(candidates, key=score, default=Header(1, []))
 
 
-def _refuse_totals(place: str, last_row: list[Any]) -> None:
-    """In a table of numbers, nothing else tells the sums from an example."""
-    if _TOTALS.fullmatch("|".join(filter(None, (str(as_text(cell)) for cell in last_row)))):
-        raise UniterError(f"{place}: this is a row of totals. Delete it.")
+def _texts(cells: list[Any]) -> list[str]:
+    return [str(as_text(cell)) for cell in cells]
 
 
-class DelimitedTable(Table):
+def _width(headings: list[str]) -> int:
+    return max((at + 1 for at, heading in enumerate(headings) if heading), default=0)
+
+
+def _repeats(cells: list[str], headings: set[str]) -> bool:
+    return {cell.lower() for cell in cells} - {""} == headings - {""}
+
+
+def _is_decoration(cells: list[Any]) -> bool:
+    return bool(_DECORATION.fullmatch("".join(_texts(cells))))
+
+
+def _are_units(cells: list[Any], below: list[Any]) -> bool:
+    """Units are words above numbers, with nothing above the texts."""
+    pairs = list(zip(_texts(cells), _texts(below), strict=False))
+    has_gap = any(under and not cell for cell, under in pairs)
+    return has_gap and all(is_number(under) > is_number(cell) for cell, under in pairs if cell)
+
+
+def _are_totals(cells: list[Any]) -> bool:
+    # This runs for every row that has an empty cell.
+    if "total" not in str(next(filter(None, cells), "")).lower():
+        return False
+    return bool(_TOTALS.fullmatch("|".join(filter(None, _texts(cells)))))
+
+
+class DelimitedTable(HeadedTable):
     """CSV, TSV and their kin. The header decides the delimiter."""
 
     unit = "line"
@@ -53,41 +124,37 @@ class DelimitedTable(Table):
         self._file = file
 
     def cells(self, finder: ColumnFinder) -> Cells:
-        path, lines = self._file.path, read_lines(*self._file)
+        lines = read_lines(*self._file)
         top = list(islice(lines, HEADER_WITHIN_LINES))
-        candidates = (
-            Header(number, [cell.strip() for cell in cells], delimiter)
-            for number, line in top
-            if line.strip()
-            for delimiter in DELIMITERS
-            for cells in csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter)
-        )
-        start, headings, delimiter = _best_header(candidates, finder)
-        positions = finder.positions(f"{path}, line {start}", headings).items()
-        width = max((at + 1 for at, heading in enumerate(headings) if heading), default=0)
-        number, cells = start, headings
-        for number, cells in read_records(path, chain(top[start:], lines), delimiter, width):
-            if cells == headings:
-                continue
-            if len(cells) != width and (
-                not width < len(cells) <= len(headings) or any(cells[width:])
-            ):
-                raise line_error(
-                    path,
-                    number,
-                    f"the header has {width} cells, and this row has {len(cells)}: "
-                    f"{delimiter.join(cells)[:80]!r}. Give every row every cell, and put double "
-                    f"quotes around text that contains {delimiter!r}.",
-                )
-            yield f"{self.name}, line {number}", number, {n: cells[at] for n, at in positions}
-        _refuse_totals(f"{self}, line {number}", cells)
+        header = _best_header(_headers([line for _, line in top]), finder)
+        if "\0" in "".join(header.headings):
+            raise UniterError(
+                f"{self}, line {header.line}: this is not plain text, as it has NUL characters. "
+                'Name its encoding, as in --encoding utf-16-le, or save it as "CSV UTF-8".'
+            )
+        lines = chain(top[header.line :], lines)
+        records = read_records(self._file.path, lines, header.delimiter, _width(header.headings))
+        return self.cells_below(header, records, finder)
 
     def is_longer_than(self, rows: int) -> bool:
         """Every line below the first counts, as that is quick."""
         return count_lines(*self._file, most=rows + 1) > rows + 1
 
 
-class GridTable(Table):
+def _headers(lines: list[str]) -> Iterator[Header]:
+    """Each way in which a header could start on one of these lines."""
+    for at, line in enumerate(lines):
+        for delimiter in DELIMITERS if line.strip() else ():
+            reader = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter)
+            cells = next(reader)
+            if cells[-1].endswith("\n"):  # A quote is still open.
+                with suppress(csv.Error):
+                    wrapped = csv.reader(lines[at:], delimiter=delimiter, strict=True)
+                    cells, reader = next(wrapped), wrapped
+            yield Header(at + reader.line_num, [cell.strip() for cell in cells], delimiter)
+
+
+class GridTable(HeadedTable):
     """Rows of cells in memory, such as a sheet's."""
 
     def __init__(self, name: str, grid: list[list[Any]]) -> None:
@@ -96,17 +163,12 @@ class GridTable(Table):
 
     def header(self, finder: ColumnFinder) -> Header:
         top = enumerate(self._grid[:HEADER_WITHIN_LINES], 1)
-        return _best_header((Header(n, [str(as_text(c)) for c in row]) for n, row in top), finder)
+        return _best_header((Header(number, _texts(row)) for number, row in top), finder)
 
     def cells(self, finder: ColumnFinder) -> Cells:
-        start, headings, _ = self.header(finder)
-        positions = finder.positions(f"{self}, row {start}", headings).items()
-        place, last = self.name, headings
-        for number, row in enumerate(self._grid[start:], start + 1):
-            if row != self._grid[start - 1] and not is_empty(row):
-                place, last = f"{self.name}, row {number}", row
-                yield place, number, {name: row[at] for name, at in positions}
-        _refuse_totals(place, last)
+        header = self.header(finder)
+        rows = enumerate(self._grid[header.line :], header.line + 1)
+        return self.cells_below(header, (pair for pair in rows if not is_empty(pair[1])), finder)
 
     def is_longer_than(self, rows: int) -> bool:
         return len(self._grid) > rows + 1
@@ -119,7 +181,6 @@ class Workbook(Table):
         import python_calamine as calamine
 
         super().__init__(path)
-        self._has_named_sheets = False
         # OpenDocument's merged cells are beyond the library.
         merges = path.suffix.lower() != ".ods"
         try:
@@ -148,11 +209,8 @@ class Workbook(Table):
         names = [name for name in headings if finder.accepts(headings[name])]
         # If none will do, the nearest explains what it lacks.
         names = names or [max(headings, key=lambda name: finder.found(headings[name]))]
-        if (
-            others := [name for name in headings if name not in names]
-        ) and not self._has_named_sheets:
-            logger.info("%s: the sheets %s lack the columns, and are not read.", self, others)
-            self._has_named_sheets = True
+        if others := [name for name in headings if name not in names]:
+            self.say_once(f"{self}: the sheets {others} lack the columns, and are not read.")
         return cells_of_parts(self.name, "sheets", {n: self._sheets[n] for n in names}, finder)
 
     def is_longer_than(self, rows: int) -> bool:

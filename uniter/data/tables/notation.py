@@ -1,12 +1,14 @@
 """How a table writes numbers and lists, for the cells that cannot be read alone."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-LIST_SEPARATORS = "|;,"
+# In the order in which they count. The full-width ones are those of East Asian keyboards.
+LIST_SEPARATORS = "|\n;\uff1b,\uff0c\u3001"
 
 _MARKS = re.compile(
     r"""[-+]?
@@ -17,6 +19,9 @@ _MARKS = re.compile(
 )
 # The typographic minus, and the full-width signs of East Asian keyboards.
 _ASCII_SIGNS = str.maketrans("\u2212\uff0d\uff0b\uff0e", "--+.")
+# As accountants write them: (2.25) and 2.25-.
+_NEGATIVE = re.compile(r"\((\d.*)\)|(\d.*)-")
+_IN_BRACKETS = re.compile(r"\([^()]*\)|\[[^][]*\]|\{[^{}]*\}|\uff08[^\uff08\uff09]*\uff09")
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 
 
@@ -31,11 +36,14 @@ class Notation:
         self._read = read
         self._separators: dict[str, set[str]] = {}
 
-    def number(self, text: str) -> float:
-        """Read 1,5 or 1.234,5 or 1 234.5. A ValueError has the remedy."""
-        text = text if text.isascii() else text.translate(_ASCII_SIGNS)
+    def number(self, name: str, text: str) -> float:
+        """Read 1,5 or 1.234,5 or 1 234.5 in a column. A ValueError has the remedy."""
+        text = _plain_number(text)
         if ambiguous := _AMBIGUOUS.fullmatch(text):
-            mark, decimal_marks = ambiguous["mark"], self._decimal_marks or {"."} & set(text)
+            mark, marks_of = ambiguous["mark"], self._decimal_marks
+            decimal_marks = (
+                marks_of.get(name) or set().union(*marks_of.values()) or {"."} & set(text)
+            )
             if len(decimal_marks) != 1:
                 raise ValueError(
                     f"That could be {text.replace(mark, '')} or {text.replace(mark, '.')}, and the "
@@ -59,16 +67,50 @@ class Notation:
         return self._separators[name]
 
     @cached_property
-    def _decimal_marks(self) -> set[str]:
-        """The marks of the numbers that can be read in one way only."""
-        found = set()
+    def _decimal_marks(self) -> dict[str, set[str]]:
+        """For each column of numbers, the marks of those that can be read in one way only."""
+        found, texts = defaultdict[str, set[str]](set), set()
         for row in self._read():
-            for cell in row.values():
-                text = cell.strip().lstrip("\N{MINUS SIGN}") if isinstance(cell, str) else ""
-                if (marks := _MARKS.fullmatch(text)) and not _AMBIGUOUS.fullmatch(text):
-                    found.add(marks["decimal"] or {".": ",", ",": "."}.get(marks["group"], ""))
-        return found - {""}
+            for name, cell in row.items():
+                text = _plain_number(cell.strip()) if isinstance(cell, str) else ""
+                if not (marks := _MARKS.fullmatch(text)):
+                    texts.add(name)
+                elif not _AMBIGUOUS.fullmatch(text):
+                    found[name].update(
+                        marks["decimal"] or {".": ",", ",": "."}.get(marks["group"], "")
+                    )
+        return {name: marks for name, marks in found.items() if name not in texts}
+
+
+def is_number(text: str) -> bool:
+    return any(map(str.isdigit, text)) and bool(_MARKS.fullmatch(_plain_number(text)))
 
 
 def separator_in(text: str) -> str:
-    return next((separator for separator in LIST_SEPARATORS if separator in text), "")
+    return next((mark for mark in LIST_SEPARATORS if mark in text and mark in _masked(text)), "")
+
+
+def split_list(text: str) -> list[str]:
+    """Cut at the first of `LIST_SEPARATORS` that the text has, but not inside brackets."""
+    if not (separator := separator_in(text)):
+        return [text]
+    items, start = [], 0
+    for part in _masked(text).split(separator):
+        items.append(text[start : start + len(part)])
+        start += len(part) + 1
+    return [item for item in items if item.strip()]
+
+
+def unbracketed(text: str) -> str:
+    """The inside of [a, b], (a, b) or {a, b}. Any other text stays as it is."""
+    return text[1:-1].strip() if _IN_BRACKETS.fullmatch(text) else text
+
+
+def _masked(text: str) -> str:
+    return _IN_BRACKETS.sub(lambda match: " " * len(match[0]), text)
+
+
+def _plain_number(text: str) -> str:
+    text = text if text.isascii() else text.translate(_ASCII_SIGNS)
+    negative = text.endswith((")", "-")) and _NEGATIVE.fullmatch(text)
+    return f"-{negative[1] or negative[2]}" if negative else text

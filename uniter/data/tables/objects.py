@@ -5,7 +5,8 @@ import re
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any
 
 from uniter.data.tables.columns import ColumnFinder
@@ -23,7 +24,9 @@ from uniter.errors import UniterError
 
 _STRING = r'"(?:[^"\\]++|\\.)*+"'
 _WHOLE_TOKENS = re.compile(rf'(?:[^",]*+(?:{_STRING}|,))*+')
-_STRING_OR_NAN = re.compile(rf"({_STRING})|NaN")
+# Python writes these, which are not JSON.
+_NOT_JSON = {"NaN": "null", "Infinity": "1e999"}
+_STRING_OR_NOT_JSON = re.compile("|".join([_STRING, *_NOT_JSON]))
 
 
 class ObjectTable(Table):
@@ -64,6 +67,7 @@ class JsonLines(ObjectTable):
                     yield number, json.loads(line)
                 except (ValueError, RecursionError) as error:
                     problem = f"this is not JSON ({getattr(error, 'msg', error)})"
+                    problem += f": {line.strip()[:40]!r}"
                     remedy = "Write one JSON object on each line."
                     raise line_error(self._file.path, number, f"{problem}. {remedy}") from error
 
@@ -94,53 +98,100 @@ class JsonArray(ObjectTable):
         return min(counts, default=0) > rows
 
 
+class ObjectList(ObjectTable):
+    """Rows that are in memory."""
+
+    def __init__(self, name: str, rows: list[Any]) -> None:
+        super().__init__(name)
+        self._rows = rows
+
+    def objects(self) -> Iterator[tuple[int, Any]]:
+        return enumerate(self._rows, 1)
+
+    def is_longer_than(self, rows: int) -> bool:
+        return len(self._rows) > rows
+
+
 class JsonDocument(JsonLines):
-    """A .json file that starts with an object: JSON Lines, or a wrapper as in {"data": [...]}."""
+    """A .json file that starts with an object: JSON Lines, or one object that holds the rows."""
 
     def cells(self, finder: ColumnFinder) -> Cells:
-        with suppress(UniterError):
-            if finder.accepts(list(next(self.objects())[1])):
-                return super().cells(finder)
-        headings = self._headings_of_lists()
+        if (outline := self._outline) is None:
+            return super().cells(finder)
+        keys, headings = outline
         lists = {k: JsonArray(self._file, k) for k in headings if finder.accepts([*headings[k]])}
-        if headings and not lists:
+        if not lists and (not headings or finder.accepts(keys)):
+            rows = _rows_in(json.loads("".join(read_text(*self._file))), finder)
+            return ObjectList(self.name, rows).cells(finder)
+        if not lists:  # The nearest explains what it lacks.
             key = max(headings, key=lambda key: finder.found([*headings[key]]))
             lists = {key: JsonArray(self._file, key)}
-        return cells_of_parts(self.name, "lists", lists, finder) if lists else super().cells(finder)
+        is_coco = "annotations" in lists and "file_name" in headings.get("images", ())
+        if is_coco and "image" in finder.wanted and "image_id" in finder.wanted["image"].aliases:
+            raise UniterError(
+                f"{self} has COCO's layout, in which image_id is not the image's name. For "
+                "captions, use `uniter import coco`; or take the ids with --column image=image_id."
+            )
+        return cells_of_parts(self.name, "lists", lists, finder)
 
     def is_longer_than(self, rows: int) -> bool:
         if sum(chunk.count("{") for chunk in read_text(*self._file)) <= rows:
             return False
-        lists = [JsonArray(self._file, key) for key in self._headings_of_lists()]
-        return any(x.is_longer_than(rows) for x in lists) if lists else super().is_longer_than(rows)
+        if (outline := self._outline) is None:
+            return super().is_longer_than(rows)
+        keys, headings = outline
+        return len(keys) > rows or any(
+            JsonArray(self._file, k).is_longer_than(rows) for k in headings
+        )
 
-    def _headings_of_lists(self) -> dict[str, set[str]]:
-        """The keys of the objects in each top-level list, if the file is a single object."""
+    @cached_property
+    def _outline(self) -> tuple[list[str], dict[str, set[str]]] | None:
+        """The object's keys, and those of the objects in each of its lists. None for JSON Lines."""
         import ijson
 
-        headings, documents = defaultdict(set), 0
+        keys, headings, documents = [], defaultdict(set), 0
         with _open_for_ijson(self._file) as file:
             for prefix, event, value in ijson.parse(file, multiple_values=True):
-                if event == "map_key" and prefix.partition(".")[2] == "item":
+                if event == "map_key" and not prefix:
+                    keys.append(value)
+                elif event == "map_key" and prefix.partition(".")[2] == "item":
                     headings[prefix.partition(".")[0]].add(value)
                 elif event == "start_map" and not prefix and (documents := documents + 1) > 1:
-                    return {}
-        return headings
+                    return None
+        return keys, headings
+
+
+def _rows_in(document: dict[str, Any], finder: ColumnFinder) -> list[Any]:
+    """The rows of an object as pandas writes them: by column, by row, or split. Or it is one."""
+    match document:
+        case {"columns": [str(), *_] as headings, "data": [list(), *_] as rows} if all(
+            isinstance(row, list) and len(row) == len(headings) for row in rows
+        ):
+            return [dict(zip(map(str, headings), row, strict=True)) for row in rows]
+    values = list(document.values())
+    kinds = set(map(type, values))
+    if kinds == {dict} and not finder.accepts(list(document)) and finder.found(list(values[0])):
+        return values
+    if kinds == {list} and len(set(map(len, values))) == 1 and values[0]:
+        return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
+    if kinds == {dict} and values[0] and all(v.keys() == values[0].keys() for v in values):
+        return [{name: cells[key] for name, cells in document.items()} for key in values[0]]
+    return [document]
 
 
 def _open_for_ijson(file: TextFile) -> AbstractContextManager[Any]:
-    """Python writes a missing number as NaN, which is not JSON. It becomes null."""
-
-    def with_nulls(text: str) -> str:
-        return _STRING_OR_NAN.sub(lambda match: match[1] or "null", text) if "NaN" in text else text
+    def mended(text: str) -> str:
+        if not any(word in text for word in _NOT_JSON):
+            return text
+        return _STRING_OR_NOT_JSON.sub(lambda match: _NOT_JSON.get(match[0], match[0]), text)
 
     def chunks() -> Iterator[str]:
         rest = ""
         for chunk in read_text(*file):
             text = rest + chunk
             end = next(_WHOLE_TOKENS.finditer(text)).end()
-            yield with_nulls(text[:end])
+            yield mended(text[:end])
             rest = text[end:]
-        yield with_nulls(rest)
+        yield mended(rest)
 
     return open_json(file.path, chunks())

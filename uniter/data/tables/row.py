@@ -12,12 +12,13 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from uniter.data.tables.notation import Notation, separator_in
+from uniter.data.tables.notation import Notation, separator_in, split_list, unbracketed
 from uniter.errors import UniterError
 
 # A text may start with a bracket too, as "[person_0] waves" does.
 _STARTS_A_LIST = re.compile(r"""\[\s*[]["'{\d-]""")
 _LOOKS_NESTED = re.compile(r"""\[\s*\]|\[[\s[{]*["'].*["'}\]]\s*\]|\{\s*["'].*:.*\}""", re.DOTALL)
+_QUOTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(?P<gap>\s*(?=['"]))?""")
 # Where an object holds its text: in Label Studio, VizWiz, COCO and Hugging Face's images.
 _TEXT_KEYS = ("choices", "answer", "caption", "raw", "text", "label", "labels", "path")
 
@@ -75,6 +76,11 @@ class Row:
         if plain := self.plain(name):
             return plain
         value = text = as_text(self[name])
+        if isinstance(value, bytes) or value == {"path": None}:
+            raise self.error(
+                f"the {name} is stored in the table, without a file name. Save the photos as "
+                "files, and put their names in a column."
+            )
         if isinstance(text, str) and text[:1] in "[{":
             value = self.items(name) if self.is_nested(name) else _parsed(text)
         if not isinstance(value, list | dict):
@@ -119,10 +125,17 @@ class Row:
         return self.checked_texts(f"item in {name}", self.items(name))
 
     def tags(self, name: str) -> list[str]:
-        """Like `texts`, but commas or semicolons separate the items too, if the column agrees."""
+        """Like `texts`, but commas and the like separate the items too, if the column agrees."""
         text = as_text(self[name])
         if not isinstance(text, str) or self.is_list(name) or self.is_nested(name):
             return self.texts(name)
+        if (inner := unbracketed(text)) != text:
+            if (items := _parsed(f"[{inner}]")) is not None and (
+                inner[:1] in "'\"" or "," in inner
+            ):
+                return self.checked_texts(name, items)
+            if separator_in(inner):
+                return self.checked_texts(name, split_list(inner))
         if (separator := separator_in(text)) in ("", "|"):
             return self.texts(name)
         if separator != separator_in("".join(self._notation.separators(name))):
@@ -130,10 +143,16 @@ class Row:
                 f"{text!r} could be one label or several, as other rows separate theirs "
                 "otherwise. Put | between labels, or write a JSON list."
             )
-        return self.checked_texts(name, [item for item in text.split(separator) if item.strip()])
+        return self.checked_texts(name, split_list(text))
 
     def numbers(self, name: str, count: int) -> list[float]:
-        return self.checked_numbers(name, self.items(name), count)
+        """A list of `count` numbers, which may also be written (1, 2), 1;2 or [1 2]."""
+        if isinstance(text := self[name], str) and _parsed(text) is None:
+            text = unbracketed(text.strip())
+            items = split_list(text) if separator_in(text) else text.split()
+        else:
+            items = self.items(name)
+        return self.checked_numbers(name, items, count)
 
     def checked_text(self, name: str, value: Any) -> str:
         text = as_text(value)
@@ -172,7 +191,7 @@ class Row:
         else:
             text = self.checked_text(name, value)
             try:
-                number = self._notation.number(text)
+                number = self._notation.number(name, text)
             except UniterError:
                 raise
             except ValueError as error:
@@ -209,13 +228,14 @@ def is_empty(cells: Iterable[Any]) -> bool:
 
 
 def _parsed(text: str) -> Any:
-    """A list or object from JSON, or from Python's form, which pandas writes. Otherwise None."""
+    """A list or object from JSON, or as Python and NumPy print it. Otherwise None."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
+    # Python would read NumPy's ['a' 'b'] as ['ab'], and SQL's ['it''s'] as ['its'].
+    text = _QUOTED.sub(lambda match: match[0] + {None: "", "": "?"}.get(match["gap"], ","), text)
     with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
         with warnings.catch_warnings(action="ignore"):
             value = ast.literal_eval(text)
-        # Python would read NumPy's ['a' 'b'] as ['ab'].
-        if isinstance(value, list | dict) and repr(value).replace(" ", "") == text.replace(" ", ""):
+        if isinstance(value, list | dict):
             return value
     return None

@@ -1,5 +1,6 @@
 """What every source of rows provides."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
@@ -11,6 +12,8 @@ from uniter.data.tables.columns import Column, ColumnFinder
 from uniter.data.tables.notation import Notation
 from uniter.data.tables.row import Row
 from uniter.errors import UniterError
+
+logger = logging.getLogger(__name__)
 
 # For the commands that hold a whole table in memory. `uniter import` streams any number.
 MAX_ROWS = 10_000_000
@@ -33,6 +36,7 @@ class Table(ABC):
     def __init__(self, name: Path | str) -> None:
         self.name, self.rows_read = str(name), 0
         self.path = name if isinstance(name, Path) else None
+        self._said: set[str] = set()
 
     def __str__(self) -> str:
         return self.name
@@ -56,6 +60,12 @@ class Table(ABC):
         """Refuse a table that is too long, without reading its rows."""
         if self.is_longer_than(most):
             raise UniterError(f"{self} has over {most:,} rows. Split it.")
+
+    def say_once(self, message: str) -> None:
+        """Tell the user what is not read, however often the table is."""
+        if message not in self._said:
+            self._said.add(message)
+            logger.warning("%s", message)
 
     @abstractmethod
     def cells(self, finder: ColumnFinder) -> Cells: ...
