@@ -34,14 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    _check(arguments)
+    columns = dict([arguments.column.partition("=")[::2]]) if arguments.column else {}
+    _check(arguments, columns)
     # transformers imports Accelerate wherever it finds it, and a search has no use for it.
     sys.modules.setdefault("accelerate", None)  # type: ignore[arg-type]
     from uniter.inference.search import CaptionSearch, PhotoSearch
     from uniter.inference.table_images import stored_regions
 
     predictor = open_predictor(arguments)
-    columns = dict([arguments.column.partition("=")[::2]]) if arguments.column else {}
     search = (
         PhotoSearch(predictor, arguments.images, arguments.index)
         if arguments.images
@@ -66,7 +66,7 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"The index is in {search.index.folder}", file=sys.stderr)
 
 
-def _check(arguments: argparse.Namespace) -> None:
+def _check(arguments: argparse.Namespace, columns: dict[str, str]) -> None:
     """What can be refused before the seconds that torch takes to import."""
     names = ("images", "text", "captions", "image", "column", "features")
     given = {name for name in names if getattr(arguments, name) is not None}
@@ -78,6 +78,10 @@ def _check(arguments: argparse.Namespace) -> None:
     for path in [arguments.images or arguments.captions, *map(Path, photos)]:
         if not path.exists():
             raise UniterError(f"{path} does not exist. Check the path.")
+    if arguments.captions:
+        from uniter.inference.caption_file import open_captions
+
+        open_captions(arguments.captions, columns, arguments.encoding)
 
 
 def _report(query: str, ranking: Any, kind: str) -> str:

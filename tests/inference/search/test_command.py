@@ -6,7 +6,9 @@ import pytest
 
 from tests.inference.search.photos import draw
 from uniter.cli.main import main
-from uniter.inference.search import PhotoSearch
+from uniter.data.tables import MAX_ROWS
+from uniter.errors import UniterError
+from uniter.inference.search import CaptionSearch, PhotoSearch
 
 
 def search(*arguments):
@@ -46,6 +48,14 @@ def test_finds_captions_for_a_stored_image(model, problems, tmp_path, capsys):
     heading, best, *_ = capsys.readouterr().out.splitlines()
     assert heading == "0.jpg (scored all 4 captions)"
     assert best.endswith(f"(line {problems.colours[0] + 2})")
+
+
+def test_too_many_captions_are_refused_before_the_model_is_opened(tmp_path, capsys):
+    (path := tmp_path / "a.txt").write_text("\n" * (MAX_ROWS + 1))
+    assert search(tmp_path / "no-model", "--captions", path, "--image", path) == 1
+    assert "has over 10,000,000 rows" in capsys.readouterr().err
+    with pytest.raises(UniterError, match="has over 10,000,000 rows"):
+        CaptionSearch(tmp_path / "no-model", path)
 
 
 @pytest.mark.parametrize(
