@@ -148,6 +148,18 @@ def test_folders_side_by_side_all_match_whatever_lies_above_them():
     assert match(["1.jpg", "/home/x/2.jpg"], ["1.jpg", "2.jpg"]) == [0, 1]
 
 
+def test_one_stray_beside_a_whole_folder_is_missing():
+    names, home = ["1", "2", "3", "4"], ["new/1.png", "new/2.png", "new/3.png"]
+    assert match(names, [*home, "old/4.png", "old/9.png"]) == [0, 1, 2, -1]
+    assert match([*names, "9"], [*home, "dog/4.png", "dog/9.png"]) == [0, 1, 2, 3, 4]
+    assert match(names, [*home, "val2014/4.png"]) == [0, 1, 2, 3]
+    assert match(names, [*home, "dog/4.png", "new/8.png"]) == [0, 1, 2, 3]
+
+
+def test_bare_names_may_mean_a_folder_for_each_class_beside_loose_photos():
+    assert match(["1", "2", "3"], ["1.png", "cat/2.png", "dog/3.png"]) == [0, 1, 2]
+
+
 def test_a_lone_name_goes_by_the_folders_that_hold_images():
     assert match(["4.png"], ["3.png", "old/4.png"]) == [-1]
     assert match(["old/4.png"], ["4.png", "old/5.png"]) == [-1]

@@ -33,6 +33,13 @@ def test_exclude(imported, capsys):
     assert "Left out 3 examples whose image is excluded" in capsys.readouterr().out
 
 
+def test_exclude_reaches_subfolders_and_other_letter_case(write, imported, capsys):
+    write("b.csv", "image,caption\n3.png,a\nold/4.png,b\n./A.PNG,c\nb.png,d\nB.png,e\n5.png,f\n")
+    write("list", "3.png\n4.png\na.png\nB.png\n")
+    assert imported("captions", "b.csv", "--exclude", "list")["text"] == ["f"]
+    assert "fit no image" not in capsys.readouterr().err
+
+
 def test_only_in(imported, capsys):
     with StoreWriter("store", Manifest(detector={}, feature_size=1, num_classes=0)) as writer:
         writer.add("3.jpg", Regions(np.ones((1, 1)), np.ones((1, 4)), np.ones(1)))

@@ -2,9 +2,11 @@
 
 A table and a store may start their paths at different folders, so `4.png` can mean `photos/4.png`.
 But if the table's `3.png` means `photos/3.png`, then its `4.png` does not mean `photos/old/4.png`:
-that photo is missing. Folders side by side, such as `train2014` and `val2014`, are all allowed.
+that photo is missing. Folders side by side, such as `train2014` and `val2014`, are all allowed,
+unless the names are the whole of one folder and a single stray.
 """
 
+import re
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 Folder = tuple[str, ...]
+
+LEAST_HOME = 3  # images of one folder, beside which a single one from elsewhere is a stray
+_OF_A_SPLIT = r"(?i)train|val|dev|test"  # such a folder is meant, however few images it gives
 
 
 class _Shift(NamedTuple):
@@ -59,7 +64,25 @@ def find_namesakes(
         namesakes = {s for s in used if _has_nearer_folder(s, name_folders[0], key_folders)}
     else:
         namesakes = {shift for shift in used if not used.isdisjoint(shift.shorter())}
-    return np.array([shift in namesakes for shift in shifts], bool)[code_of]
+    is_namesake = np.array([shift in namesakes for shift in shifts], bool)[code_of]
+    if len(namesakes) > 1 and is_namesake.mean() > 0.5:
+        # The table leaves its folders out, as where one split has a subfolder for each class.
+        return np.zeros(len(name), bool)
+    if not namesakes and len(shifts) == len(used) == 2 and all(map(_may_hold_a_stray, shifts)):
+        return _is_stray(of_key, key)
+    return is_namesake
+
+
+def _may_hold_a_stray(shift: _Shift) -> bool:
+    return bool(shift.in_key) and not re.match(_OF_A_SPLIT, shift.in_key[-1])
+
+
+def _is_stray(folder_of: np.ndarray, key: np.ndarray) -> np.ndarray:
+    """Return [pairs], true for the one key outside a folder whose images are all named."""
+    home = np.bincount(folder_of[key]).argmax()
+    is_home = folder_of[key] == home
+    is_whole = len(np.unique(key[is_home])) == (folder_of == home).sum() >= LEAST_HOME
+    return ~is_home & is_whole & (len(np.unique(key[~is_home])) == 1)
 
 
 def _has_nearer_folder(shift: _Shift, name: Folder, key_folders: list[Folder]) -> bool:

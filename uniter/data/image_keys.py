@@ -17,10 +17,10 @@ logger = logging.getLogger(__name__)
 
 type Strings = pa.Array | pa.ChunkedArray
 
-MATCHING_VERSION = 2  # rises with each change to the rules, so that no cached match outlives them
+MATCHING_VERSION = 3  # rises with each change to the rules, so that no cached match outlives them
 
 # Only these count as extensions: "scan.2" and "scan" are different images.
-_EXTENSION = r"(?i)\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|heic|p[bgp]m)$"
+_EXTENSION = r"(?i)\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|hei[cf]|hif|mpo|p[bgp]m)$"
 _ABSOLUTE = r"^([/\\~]|[A-Za-z]+:[/\\])"
 
 _IN_FOLDER = r"(?:.*[/\\])?"
@@ -47,19 +47,24 @@ _EQUAL, _PATH, _SPELLED = range(3)
 
 
 def match_keys(
-    names: Strings, keys: Strings, all_names: Callable[[], Strings] | None = None
+    names: Strings,
+    keys: Strings,
+    all_names: Callable[[], Strings] | None = None,
+    *,
+    any_folder: bool = False,
 ) -> np.ndarray:
     """Return each name's row in `keys`, or -1.
 
     A name matches the key that equals it. Failing that, it matches when one path ends with the
     other, with either kind of slash, and with or without the extension. Failing that, it matches
-    another of the `_SPELLINGS` of its image. It never matches a namesake in a subfolder of where
-    the other names are. Raises UniterError if a name fits several keys, or if names of different
+    another of the `_SPELLINGS` of its image. It does not match a namesake that lies apart from the
+    other names' images. Raises UniterError if a name fits several keys, or if names of different
     images fit one key.
 
     Args:
         all_names: gives the whole table's names, if `names` are only some. A name then means the
             same image in every split.
+        any_folder: whether namesakes match too, for a caller to whom a missed match is a leak.
     """
     rows = _index_in(names, keys)
     if (rows >= 0).all() or not len(keys):
@@ -74,7 +79,9 @@ def match_keys(
     _check_one_folder_each(shared, distinct, keys)
     _check_one_spelling_each(shared, distinct, keys)
 
-    is_namesake = find_namesakes(_with_slashes(distinct), _with_slashes(keys), *pairs[:2])
+    is_namesake = np.zeros(len(is_asked), bool)
+    if not any_folder:
+        is_namesake = find_namesakes(_with_slashes(distinct), _with_slashes(keys), *pairs[:2])
     for pair in np.flatnonzero(is_namesake & is_asked)[:1]:
         logger.warning(
             "The image name %r is not taken to mean %r, which is in another folder than the other "

@@ -88,7 +88,7 @@ def _find_cut(firsts: np.ndarray, lasts: np.ndarray, fraction: float) -> int:
 
 def _link_copies(names: pa.Array, store: FeatureStore) -> np.ndarray:
     """Return [2, pairs], the places of names of identical photos or identical features."""
-    rows = match_keys(names, store.keys)
+    rows = match_keys(names, store.keys, any_folder=True)
     found = np.flatnonzero(rows >= 0)
     links = []
     for contents in store.checksums["features"], store.identities:

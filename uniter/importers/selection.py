@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from uniter.data.examples import canonical_split
-from uniter.data.image_keys import match_keys
+from uniter.data.image_keys import Strings, match_keys
 from uniter.data.store import FeatureStore
 from uniter.data.text_files import read_lines
 from uniter.errors import UniterError
@@ -83,7 +83,7 @@ class Selector:
         if self._excluded or self._store is not None:
             images = _Images(examples)
             for listed in self._excluded:
-                excluded |= images.examples_with(listed.holds(images.names))
+                excluded |= images.examples_with(listed.may_hold(images.names))
             if self._store is not None:
                 featureless = images.examples_with(match_keys(images.names, self._store.keys) < 0)
         return excluded, featureless & ~excluded
@@ -138,7 +138,19 @@ class _ImageList:
 
     def holds(self, images: pa.Array) -> np.ndarray:
         rows = match_keys(images, self._names)
-        unused = np.setdiff1d(np.arange(len(self._names)), rows)
+        self._warn_of_unused(np.setdiff1d(np.arange(len(self._names)), rows))
+        return rows >= 0
+
+    def may_hold(self, images: pa.Array) -> np.ndarray:
+        """Match in any folder and any letter case, since an image that is missed would leak."""
+        rows = match_keys(images, self._names, any_folder=True)
+        distinct, place_of = _distinct(pc.utf8_lower(self._names))
+        places = match_keys(pc.utf8_lower(images), distinct, any_folder=True)
+        is_used = np.isin(place_of, np.append(places, place_of[rows[rows >= 0]]))
+        self._warn_of_unused(np.flatnonzero(~is_used))
+        return (rows >= 0) | (places >= 0)
+
+    def _warn_of_unused(self, unused: np.ndarray) -> None:
         if len(unused):
             logger.warning(
                 "%s of the %s names in %s fit no image, such as %r.",
@@ -147,10 +159,9 @@ class _ImageList:
                 self.path,
                 self._names[unused[0]].as_py(),
             )
-        return rows >= 0
 
 
-def _distinct(names: pa.ChunkedArray) -> tuple[pa.Array, np.ndarray]:
+def _distinct(names: Strings) -> tuple[pa.Array, np.ndarray]:
     """The distinct names, and each name's place among them."""
     distinct = pc.unique(names)
     return distinct, np.asarray(pc.index_in(names, distinct))

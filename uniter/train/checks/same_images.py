@@ -69,7 +69,7 @@ def _namesakes(
         pairs = pairs[:, :: max(pairs.shape[1] // QUICK_NAMESAKES, 1)]
     else:
         with suppress(UniterError):  # the names of two data sets may well be ambiguous together
-            others = match_keys(keys, among.keys)
+            others = match_keys(keys, among.keys, any_folder=True)
             pairs = np.stack([rows, others])[:, (others >= 0) & is_wanted[others]]
     return pairs[:, [_nearly_agree(store, a, among, b) for a, b in pairs.T.tolist()]]
 
