@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def test_another_photo_under_a_stored_name_is_refused(photos, tmp_path, grid, so
 
 @pytest.mark.parametrize("has_checksums", [True, False])
 def test_an_edited_photo_is_replaced_on_request(photos, tmp_path, grid, monkeypatch, has_checksums):
-    monkeypatch.setattr(stored, "MOST_DETECTED_AGAIN", 2)
+    monkeypatch.setattr(stored, "DETECTED_AT_A_TIME", 2)
     extract(photos, out := tmp_path / "out", grid)
     if not has_checksums:
         next(out.glob("*.photos.parquet")).unlink()
@@ -91,6 +92,21 @@ def test_an_edited_photo_is_replaced_on_request(photos, tmp_path, grid, monkeypa
     shards = list(map(str, out.glob("*.tar")))
     assert len(list(webdataset.WebDataset(shards, shardshuffle=False))) == 7
     assert extract(photos, out, grid).already_stored == 7
+
+
+def test_an_older_store_checks_every_touched_photo_once(photos, tmp_path, grid, monkeypatch):
+    monkeypatch.setattr(stored, "DETECTED_AT_A_TIME", 2)
+    extract(photos, out := tmp_path / "out", grid)
+    next(out.glob("*.photos.parquet")).unlink()
+    os.utime(next(out.glob("*.tar")), (0, 0))
+    Image.new("RGB", (40, 50)).save(photos / "1.png")
+    for key in KEYS[2:]:
+        (photos / key).touch()
+    with pytest.raises(UniterError, match=r"^1.png in"):
+        extract(photos, out, grid)
+    (photos / "1.png").unlink()
+    monkeypatch.setattr(grid, "detect", None)
+    assert extract(photos, out, grid).already_stored == 6
 
 
 def test_an_interrupted_run_keeps_its_work(photos, tmp_path, grid, monkeypatch):

@@ -1,9 +1,9 @@
 """Checking that the photos which a store holds by name are the ones that it was made from."""
 
-import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from contextlib import suppress
+from functools import cache, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +13,11 @@ import xxhash
 from tqdm import tqdm
 
 from uniter.data.store import FeatureStore, Regions
-from uniter.data.store.photos import UNKNOWN, file_stamp
+from uniter.data.store.photos import UNKNOWN, file_stamp, write_photos
 from uniter.extract.loading import map_ahead
 from uniter.extract.sources import SourceFile
 
-logger = logging.getLogger(__name__)
-
-MOST_DETECTED_AGAIN = 256
+DETECTED_AT_A_TIME = 256
 # Of a feature's length: two extractions of a photo, on other hardware or in other precision.
 SAME_FEATURE = 0.2
 
@@ -79,26 +77,51 @@ def find_changed(
         for number, checksum in zip(touched, shown, strict=True)
         if not checksum.exception() and checksum.result() != int(photos["checksum"][number])
     ]
+    unknown = {int(rows[number]): files[number] for number in np.flatnonzero(~is_known)}
+    return changed + _detect_again(unknown, store, detect)
 
-    def last_change(number: int) -> int:
-        status = reader.status(files[number])
-        return status.st_ctime_ns if status else 0
 
-    unknown = sorted(np.flatnonzero(~is_known).tolist(), key=last_change, reverse=True)
-    for start in range(0, len(unknown), MOST_DETECTED_AGAIN):
-        numbers = {files[n].key: n for n in unknown[start : start + MOST_DETECTED_AGAIN]}
-        found = detect([files[number] for number in numbers.values()])
-        others = [key for key, regions in found if _differ(store[rows[numbers[key]]], regions)]
-        changed += [files[numbers[key]] for key in others]
-        if not others:
-            if rest := len(unknown) - start - len(numbers):
-                message = (
-                    "%s has no checksums of %s older photos. They are taken to be unchanged, as "
-                    "the %d that were changed after them are."
-                )
-                logger.warning(message, store.folder, f"{rest:,}", len(numbers))
-            break
+def _detect_again(
+    files: dict[int, SourceFile], store: FeatureStore, detect: Detect
+) -> list[SourceFile]:
+    """Find the changed ones among photos without a checksum, given by their rows.
+
+    This takes all that were touched after their shard was written, and a sample of the others.
+    Those that are the same get their checksums, and so are never detected again.
+    """
+    reader, changed = PhotoReader(), list[SourceFile]()
+    written = cache(os.path.getmtime)
+    lateness = {
+        row: status.st_ctime - written(str(store.shard_of(row)))
+        for row, file in files.items()
+        if (status := reader.status(file))
+    }
+    order = sorted(lateness, key=lateness.__getitem__, reverse=True)
+    touched = sum(late >= 0 for late in lateness.values())
+    with tqdm(desc="Comparing", total=touched, unit=" images", leave=False, delay=1) as progress:
+        for start in range(0, len(order), DETECTED_AT_A_TIME):
+            rows = {files[row].key: row for row in order[start : start + DETECTED_AT_A_TIME]}
+            same = {}
+            for key, regions in detect([reader.watched(files[row]) for row in rows.values()]):
+                if _differ(store[rows[key]], regions):
+                    changed.append(files[rows[key]])
+                else:
+                    same[rows[key]] = reader.photos.pop(key)
+            _record(store, same)
+            progress.update(len(rows))
+            if start + len(rows) >= touched and not (changed and changed[-1].key in rows):
+                break
     return changed
+
+
+def _record(store: FeatureStore, photos: dict[int, tuple[int, int]]) -> None:
+    for row, photo in photos.items():
+        store.photos[row] = photo
+    for number in np.unique(store.shard_numbers[list(photos)]):
+        start, end = store.shard_numbers.searchsorted([number, number + 1])
+        # Another part may be clearing its leftovers. The photos are then compared again next time.
+        with suppress(FileNotFoundError):
+            write_photos(Path(str(store.shard_of(start))), store.photos[start:end])
 
 
 def _differ(stored: Regions, found: Regions) -> bool:
