@@ -5,12 +5,13 @@ from threading import Barrier
 
 import pytest
 import torch
+from PIL import Image
 
 from tests.inference.search.photos import draw, names
 from uniter import Predictor
 from uniter.errors import UniterError
 from uniter.extract import BoxRule
-from uniter.inference.search import CaptionSearch, PhotoSearch
+from uniter.inference.search import CaptionSearch, PhotoSearch, folder_features
 from uniter.inference.search.scorer import Scorer
 
 
@@ -61,6 +62,16 @@ def test_follows_the_folder(predictor, reader, photos, embedded):
     present = {str(p.relative_to(photos)) for p in photos.rglob("*.*")}
     assert set(names(search("green", top=100))) == present
     assert (reader.seen, embedded) == (14, [12, 1, 1])
+
+
+def test_only_unusual_pictures_are_detected_again_when_decoding_changes(
+    predictor, reader, photos, monkeypatch
+):
+    Image.open(photos / "red" / "cat dog.bmp").convert("RGBA").save(photos / "clear.png")
+    PhotoSearch(predictor, photos).refresh()
+    monkeypatch.setattr(folder_features, "DECODING", folder_features.DECODING + 1)
+    PhotoSearch(predictor, photos).refresh()
+    assert reader.seen == 13 + 1
 
 
 def test_follows_the_captions(predictor, photos, tmp_path, embedded):

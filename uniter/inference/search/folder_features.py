@@ -3,8 +3,9 @@
 A photo that was renamed, copied or touched is therefore read again, but not detected again.
 """
 
-import hashlib
+import io
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import dropwhile
@@ -12,18 +13,21 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from PIL import Image
 from tqdm import tqdm
 
 from uniter.data.cache import entry_name
 from uniter.data.store import FeatureStore, Manifest, StoreWriter
 from uniter.data.store.format import MANIFEST
 from uniter.errors import UniterError
-from uniter.extract.images import decode_reduced
+from uniter.extract.images import FORMATS, decode_reduced
 from uniter.extract.loading import batch_by_shape, load_images
 from uniter.extract.sources import SourceFile
 from uniter.inference.regions import BATCH_SIZE, RegionFinder
 from uniter.inference.search.index import Index, Memo, lacking, places_in
 from uniter.inference.search.listing import Listing
+
+DECODING = 2  # rises when `decode_reduced` starts to show unusual pictures otherwise
 
 
 class FolderFeatures:
@@ -44,7 +48,7 @@ class FolderFeatures:
             feature_size=finder.config.feature_size,
             num_classes=0,
         )
-        self._hashes = Memo(index, "hashes", "<u8")
+        self._hashes = Memo(index, f"hashes-{DECODING}", "<u8")
 
     def update(self, listing: Listing) -> tuple[np.ndarray, FeatureStore | None]:
         """Each photo's row in the store. At -1, `listing.problems` is told why."""
@@ -104,19 +108,27 @@ def _identity(finder: RegionFinder) -> dict[str, Any]:
 
 
 def _hash(listing: Listing, numbers: np.ndarray) -> Iterator[tuple[int, int]]:
-    hasher: Any = xxhash.xxh3_64
     for number in numbers.tolist():
         try:
-            with listing.path(number).open("rb") as file:
-                yield number, int(hashlib.file_digest(file, hasher).hexdigest(), 16)
+            yield number, _key(listing.path(number).read_bytes())
         except OSError as error:
             listing.problems[listing.paths[number]] = str(error.strerror)
+
+
+def _key(content: bytes) -> int:
+    """Hash a photo. An unusual one gets a new key with each `DECODING`, and is detected again."""
+    is_unusual = False
+    with suppress(Exception), Image.open(io.BytesIO(content), formats=FORMATS) as image:
+        is_deep = image.mode.startswith(("I", "F")) or ";16" in str(image.tile)
+        is_animated = image.format != "MPO" and getattr(image, "is_animated", False)
+        is_unusual = is_deep or is_animated or image.has_transparency_data
+    return xxhash.xxh3_64_intdigest(content, DECODING if is_unusual else 0)
 
 
 def _file(listing: Listing, number: int, key: int) -> SourceFile:
     def read() -> bytes:
         content = listing.path(number).read_bytes()
-        if xxhash.xxh3_64_intdigest(content) != key:
+        if _key(content) != key:
             raise UniterError("The file changed while it was being indexed. Search again.")
         return content
 
