@@ -11,12 +11,15 @@ SAME = [
     ("-5", "\N{MINUS SIGN}5", "-5.0"),
     ("ice cream", "ice\xa0cream", " Ice  Cream", "ice\tcream\u200b"),
     ("café", "cafe\u0301", "CAFÉ"),
+    ("no", "No", "NO"),
     ("don't", "don\u2019t"),
 ]
 SAME_ANSWER = [("two", "Two.", "2", "2.00"), ("2.5", "2.50"), ("dog", "A dog.", "the dog"), "bB"]
+SAME_ANSWER += [("AA", "Aa", "aa"), ("5 kg", "5 KG")]
 APART = "B+|B-|B|-5|5|+5|C++|C#|C|1.5|15|1/5|1 5|5%|$5|007|7|10|10²|102|1|1,000|1.000|1000|0|none"
 APART += (
     "|A+|A|+|-|.|?|A minor|minor|A or B|or B|vitamin A|vitamin|cafe|café|we're|were|.5|.net|net"
+    "|5 mW|5 MW|mPa|MPa|Maße|Masse"
 )
 
 

@@ -16,11 +16,14 @@ from tests.runs import finetune, pretrain
 from tests.tasks.problems import COLUMNS
 from uniter import Predictor
 from uniter.cli.main import main
-from uniter.data.examples import examples_schema, write_batches
+from uniter.data.example_table import ExampleTable
+from uniter.data.examples import examples_schema, write_batches, write_examples
 from uniter.data.store import FeatureStore, StoreWriter
 from uniter.files import read_json, write_json
+from uniter.importers import vqa
 from uniter.tasks import classification
 from uniter.tasks.finetuning.run import Finetuning
+from uniter.tasks.vqa import is_benchmark
 from uniter.train.checks.report import check
 from uniter.train.config import FinetuneConfig
 from uniter.train.config_file import load_config
@@ -123,7 +126,11 @@ def test_a_model_is_scored_by_the_rule_that_it_records(project, pets, spelling, 
 
 def test_the_benchmarks_own_data_keeps_the_official_rule(project):
     def rows(image):
-        return [{"answers": [a] * 10, "images": [image]} for a in ["B+", "B-"] * 5 + ["no"] * 9]
+        answers = ["B+", "B-"] * 5 + ["no"] * 9
+        return [
+            {"answers": [a] * 10, "images": [image], "id": f"42{n:03d}"}
+            for n, a in enumerate(answers)
+        ]
 
     features = project.folder / "features"
     source = FeatureStore(project.features)
@@ -135,6 +142,23 @@ def test_the_benchmarks_own_data_keeps_the_official_rule(project):
         model, _ = project.build("vqa", table, f"data.features={features}")
         assert len(model.config.labels) == expected
         assert model.config.task["min_answer_count"] == (9 if expected == 2 else 1)
+
+
+@pytest.mark.parametrize(
+    ("id_", "image", "kind", "expected"),
+    [
+        ("0", "COCO_val2014_000000000042.jpg", "other", True),
+        ("42001", "42", "yes/no", True),
+        ("0", "VizWiz_val_00000000.jpg", None, True),
+        ("0", "COCO_val2014_000000000042.jpg", None, False),
+        ("0", "000000000042.jpg", "grade", False),
+        ("0", "202401011230.jpg", "number", False),
+    ],
+)
+def test_ten_answers_alone_do_not_make_a_benchmark(tmp_path, id_, image, kind, expected):
+    row = {"id": id_, "text": "what", "images": [image], "split": "train", "answer_type": kind}
+    write_examples(tmp_path, [row | {"answers": ["B+"] * 10}], vqa.FORMAT.targets)
+    assert is_benchmark(ExampleTable(tmp_path), np.arange(1)) == expected
 
 
 @pytest.mark.parametrize(
@@ -286,6 +310,8 @@ def test_every_command_that_scores_a_store_names_an_image_with_nan(project, pets
     ):
         assert main([*map(str, command), f"--features={store}"]) == 1
         assert re.search(r"3\.jpg.*NaN", capsys.readouterr().err), command
+    assert main(["search", str(pretrained / "model"), f"--images={store}", "--text=what"]) == 1
+    assert re.search(r"3\.jpg.*NaN", capsys.readouterr().err)
 
 
 def test_a_model_that_gives_nan_is_not_scored(project, pets):

@@ -38,13 +38,7 @@ def stored_regions(
         rows = match_keys(pa.array(names, pa.string()), store.keys).tolist()
         if -1 in rows:
             raise UniterError(f"{store.folder} has no image {names[rows.index(-1)]!r}. Extract it.")
-        for name, found in zip(names, map(store.__getitem__, rows), strict=True):
-            if not (np.isfinite(found.features).all() and np.isfinite(found.boxes).all()):
-                raise UniterError(
-                    f"The image {name!r} in {store.folder} has values that are NaN or infinite. "
-                    "Extract or import it into a new store."
-                )
-            regions.append(found)
+        regions += [store.finite_regions(row) for row in rows]
     return regions
 
 

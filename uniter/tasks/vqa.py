@@ -1,15 +1,16 @@
 """Visual question answering: soft scores over a vocabulary of answers."""
 
 import logging
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import starmap
 from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
-import pyarrow.compute as pc
 import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
@@ -41,7 +42,9 @@ logger = logging.getLogger(__name__)
 
 LEAST_COVER = 0.8  # of the training questions, below which the vocabulary gets a warning
 OFFICIAL_COUNT = 9  # of the questions whose best answer it is, for an answer of the benchmark
-BENCHMARK = r"(^|/)(COCO_[a-z]+\d{4}_|abstract_v002_|VizWiz_|\d{12}\.)"  # in an image's name
+BENCHMARK_IMAGE = r"(^|/)(COCO_[a-z]+\d{4}_|abstract_v002_|VizWiz_|000000\d{6}\.)"
+BENCHMARK_TYPES = {"yes/no", "number", "other", "unanswerable"}
+QUESTIONS_JUDGED = 1000
 KEYS: dict[str, Key] = {
     "official": cache(normalise_answer),
     "careful": cache(answer_key),
@@ -205,12 +208,13 @@ class Vqa(NamedLabels):
         return {name: fmean(values) for name, values in sorted(accuracies.items())}
 
     def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
-        if not (self.settings.spelling or is_benchmark(self.corpus.data, self.corpus.rows)):
+        result, data, rows = super().evaluate(runner, scratch), self.corpus.data, self.corpus.rows
+        if result.scores and not (self.settings.spelling or is_benchmark(data, rows)):
             logger.warning(
                 "This model learned by VQA's official rule, under which B+ is B- and -5 is 5, and "
                 "is scored by it. A run that starts from it learns such answers apart."
             )
-        return super().evaluate(runner, scratch)
+        return result
 
     def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
         answers = [
@@ -243,19 +247,27 @@ class Vqa(NamedLabels):
 
 
 def is_benchmark(data: ExampleData, rows: np.ndarray) -> bool:
-    """Tell whether these are the questions of VQA or VizWiz, or the original's ready targets.
-
-    Such a question has an image that is named as the benchmark's are, and ten answers or a type.
-    """
+    """Tell whether these are the questions of VQA or VizWiz, or the original's ready targets."""
     if "answer_scores" in data.columns:
         return True
-    answers = data.column("answers", rows)
-    if answers.null_count == len(answers):
-        return False
-    is_typed = data.column("answer_type", rows).is_valid()
-    is_shaped = pc.or_(pc.equal(answers.value_lengths(), 10), is_typed)
-    images = pc.list_element(data.column("images", rows), 0)
-    return pc.mean(pc.and_(is_shaped, pc.match_substring_regex(images, BENCHMARK))).as_py() > 0.5
+    sample = rows[:: len(rows) // QUESTIONS_JUDGED + 1]
+    names = "id", "images", "answers", "answer_type"
+    questions = zip(*(data.column(name, sample).to_pylist() for name in names), strict=True)
+    return sum(starmap(_is_official, questions)) > len(sample) / 2
+
+
+def _is_official(id_: str, images: list[str], answers: list[str] | None, kind: str | None) -> bool:
+    """A user's own table may well have two of these signs, and a converted copy may lose one."""
+    image = "".join(images[:1])
+    number = re.search(r"([1-9]\d*)(\.\w+)?$", image)
+    signs = [
+        len(answers or ()) == 10,
+        kind in BENCHMARK_TYPES,
+        re.search(BENCHMARK_IMAGE, image),
+        # VQA numbers a question after its image. VizWiz has no ids.
+        "VizWiz_" in image or (number and re.fullmatch(rf"{number[1]}(\d|\d{{3}})", id_)),
+    ]
+    return sum(map(bool, signs)) >= 3
 
 
 def _scored_answers(

@@ -13,6 +13,7 @@ from uniter.data.store.format import DTYPES, Manifest, Regions, checksum
 from uniter.data.store.photos import PHOTO, UNKNOWN, read_photos
 from uniter.data.store.remote_shards import RemoteShards
 from uniter.data.store.shards import DamagedShards, LocalShards
+from uniter.errors import UniterError
 from uniter.settings import Url, locate
 
 
@@ -53,6 +54,16 @@ class FeatureStore:
             width=self._index["width"][row].as_py(),
             height=self._index["height"][row].as_py(),
         )
+
+    def finite_regions(self, row: int) -> Regions:
+        """Return an image's regions for scoring, where a NaN would give an arbitrary answer."""
+        regions = self[row]
+        if not (np.isfinite(regions.features).all() and np.isfinite(regions.boxes).all()):
+            raise UniterError(
+                f"The image {self.keys[row].as_py()!r} in {self.folder} has values that are NaN "
+                "or infinite. Extract or import it into a new store."
+            )
+        return regions
 
     def views(self, name: str, rows: np.ndarray) -> list[np.ndarray]:
         """The array `name` (such as "features") of each image, read-only."""

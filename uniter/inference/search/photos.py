@@ -65,7 +65,7 @@ class PhotoSearch(Search):
         return {"text": query}
 
     def _side(self, items: np.ndarray) -> dict[str, Any]:
-        return {"images": [self._store[row] for row in self._store_rows[items].tolist()]}
+        return {"images": list(map(self._store.finite_regions, self._store_rows[items].tolist()))}
 
     def _hit(self, item: int) -> dict[str, Any]:
         return {"image": self._name(item)}
