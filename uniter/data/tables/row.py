@@ -64,7 +64,8 @@ class Row:
 
     def plain(self, name: str) -> str:
         """The cell's text if one glance shows that it is just that, as nearly all are. Else ""."""
-        value = self.values.get(name)
+        if type(value := self.values.get(name)) is int:
+            return str(value)
         text = value.strip() if type(value) is str else ""
         return text if text[:1] not in "[{" and (text.isascii() or text.isprintable()) else ""
 
