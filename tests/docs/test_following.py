@@ -84,6 +84,6 @@ def test_a_reader_gets_what_the_pages_promise(scenes, capsys):
 
     with patch.dict(TASKS), patch.dict(FUSIONS):
         imported, extracted, *_, answered = follow("docs/extending.md", capsys)["python"]
-    assert sum(map(int, re.findall(r"\d+", imported))) == len(scenes)
+    assert f"{len(scenes)} written, 0 left out" in imported
     assert f"{len(scenes)} extracted" in extracted and "'answer'" in answered
     assert "balanced_accuracy" in Path("runs/own/log.jsonl").read_text()
