@@ -67,7 +67,7 @@ def test_the_setting_comes_before_an_installed_environment(monkeypatch, tmp_path
     [
         (None, "is not installed. Run `make detectron2`"),
         ("", "is not a program"),
-        (f'exec {sys.executable} -S "$@"', "No module named 'safetensors'). Run `make detectron2`"),
+        (f'exec {sys.executable} -S "$@"', "status 1 (ModuleNotFoundError: No module named"),
         ("kill -KILL $$", "lack of memory"),
         ("kill -SEGV $$", "(Segmentation fault)"),
     ],

@@ -31,7 +31,8 @@ TIMES = {"kernels": 3, "kernels+graphs": 1, "eager": 4, "graphs": 2}
 
 
 @pytest.fixture(autouse=True)
-def pretending(monkeypatch):
+def pretending(monkeypatch, tmp_path):
+    monkeypatch.setenv("UNITER_CACHE", str(tmp_path / "cache"))
     with interpreting():
         faults.pretend(monkeypatch)
         yield
@@ -65,9 +66,8 @@ def in_the_child(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def verdicts(monkeypatch, tmp_path):
+def verdicts(monkeypatch):
     """Stands in for the child, and counts its calls."""
-    monkeypatch.setenv("UNITER_CACHE", str(tmp_path / "cache"))
     child = SimpleNamespace(calls=0, found={k: {"seconds": v} for k, v in TIMES.items()})
 
     def run_trials(job):
