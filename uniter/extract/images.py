@@ -146,7 +146,7 @@ def _load_rgb(raw: Image.Image) -> Image.Image:
     # Of colours in 16 bits, Pillow keeps the upper 8, which a 12-bit camera leaves nearly empty.
     is_cut = re.search(r"(RGB[AXa]?|LA);16[BLN]", str(getattr(raw, "tile", "")))
     # A mask numbers its parts from 0, and so is black.
-    is_mask = raw.mode == "L" and raw.format != "JPEG" and 0 < np.max(raw) < MASK_LEVELS
+    is_mask = raw.mode == "L" and raw.format != "JPEG" and 0 < np.asarray(raw).max() < MASK_LEVELS
     image = to_rgb(raw)
     if is_cut or is_mask:
         if not (values := np.asarray(image)).any():
