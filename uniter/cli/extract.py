@@ -78,13 +78,15 @@ def run(arguments: argparse.Namespace) -> None:
         runtime=Runtime(arguments.device, arguments.precision),
         **{name: value for name, value in options.items() if value is not None},
     )
+    part, parts = arguments.part
     summary = extract(
         arguments.images,
         arguments.out,
         detector,
         boxes,
         arguments.batch_size,
-        *arguments.part,
+        part,
+        parts,
         arguments.replace,
     )
     print(summary)

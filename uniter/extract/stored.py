@@ -77,7 +77,7 @@ def find_changed(
         for number, checksum in zip(touched, shown, strict=True)
         if not checksum.exception() and checksum.result() != int(photos["checksum"][number])
     ]
-    unknown = {int(rows[number]): files[number] for number in np.flatnonzero(~is_known)}
+    unknown = {int(rows[number]): files[number] for number in np.flatnonzero(~is_known).tolist()}
     return changed + _detect_again(unknown, store, detect)
 
 
