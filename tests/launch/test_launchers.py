@@ -18,7 +18,7 @@ from tests.launch.scripts import (
 from tests.runs import free_port, log_lines, pretrain
 from uniter.data.plan import ROUND
 
-pytestmark = on_the_cpu
+pytestmark = [pytest.mark.slow, on_the_cpu]
 
 TOOLS = Path(sys.executable).parent
 LAUNCHERS = {

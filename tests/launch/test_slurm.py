@@ -32,6 +32,7 @@ def empty_queue(slurm):
     slurm.run("scancel", "--me")
 
 
+@pytest.mark.slow
 def test_ranks_and_arguments(slurm, stand_in):
     job = slurm.submit("finish", *AWKWARD, nodes=2, ranks_per_node=2)
     assert slurm.end_of(job) == "COMPLETED", slurm.output(job)
@@ -43,6 +44,7 @@ def test_ranks_and_arguments(slurm, stand_in):
     assert variable("MASTER_ADDR", ranks) == ["left"] * 4
 
 
+@pytest.mark.slow
 def test_an_error_is_not_requeued(slurm, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     job = slurm.submit("pretrain", nodes=1, ranks_per_node=2)
@@ -50,6 +52,7 @@ def test_an_error_is_not_requeued(slurm, tmp_path, monkeypatch):
     assert "required: CONFIG" in slurm.output(job)
 
 
+@pytest.mark.slow
 def test_requeues_run_out(slurm, stand_in, monkeypatch):
     monkeypatch.setenv("MAX_REQUEUES", "0")
     job = slurm.submit("train", nodes=1, ranks_per_node=1)
@@ -59,6 +62,7 @@ def test_requeues_run_out(slurm, stand_in, monkeypatch):
     assert "Submit it again" in slurm.output(job)
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_saves_and_is_not_requeued(slurm, stand_in):
     job = slurm.submit("train", nodes=1, ranks_per_node=2)
     reports(2)
@@ -67,6 +71,7 @@ def test_a_cancelled_job_saves_and_is_not_requeued(slurm, stand_in):
     assert saved() == [0, 1], slurm.output(job)
 
 
+@pytest.mark.slow
 def test_a_preempted_job_saves_and_is_requeued(slurm, stand_in):
     job = slurm.submit("train", nodes=2, ranks_per_node=2)
     reports(4)
@@ -76,6 +81,7 @@ def test_a_preempted_job_saves_and_is_requeued(slurm, stand_in):
 
 
 @on_the_cpu
+@pytest.mark.slow
 def test_a_warned_job_requeues_resumes_and_finishes(
     slurm, small_config, unbroken, tmp_path, monkeypatch
 ):

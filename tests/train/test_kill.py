@@ -19,7 +19,7 @@ from tests.forks import before_each_step, finish, fork_run, on_cpu
 from tests.runs import assert_same_run, finetune
 from uniter.files import read_json
 
-pytestmark = on_cpu
+pytestmark = [pytest.mark.slow, on_cpu]
 
 KILLS = int(os.environ.get("UNITER_KILLS", "3"))
 SEED = int(os.environ.get("UNITER_KILL_SEED", "0"))

@@ -65,6 +65,7 @@ def also_run(runs, rank):
 
 
 @pytest.mark.parametrize("zero", ["zero1", "zero2", "zero2-offload", "zero3", "zero3-offload"])
+@pytest.mark.slow
 def test_each_start_trains_as_without_deepspeed(folder, tmp_path, zero):
     cases = [(command, start) for command in COMMANDS for start in STARTS]
     runs = [

@@ -82,6 +82,7 @@ def paths(record):
     return [path for path in ("kernels", "graphs") if record[path]]
 
 
+@pytest.mark.slow
 def test_a_crashing_kernel_costs_only_the_kernels(run, in_the_child, caplog):
     in_the_child("crashing_kernel")
     record = run("out", "kernels=true", "graphs=true")
@@ -90,6 +91,7 @@ def test_a_crashing_kernel_costs_only_the_kernels(run, in_the_child, caplog):
     assert f"without the kernels: {record['not_taken']['kernels']}" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_hanging_graph_costs_only_the_graphs(run, in_the_child):
     in_the_child("hanging_graph")
     record = run("out", "kernels=true")

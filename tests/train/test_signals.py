@@ -176,6 +176,7 @@ def test_a_signal_to_one_rank_stops_both(small_config, tmp_path):
 
 @on_cpu
 @pytest.mark.parametrize(("launcher", "stage"), [("deepspeed", 2), ("torchrun", 3)])
+@pytest.mark.slow
 def test_sigterm_to_a_launcher_with_offload(small_config, tmp_path, launcher, stage):
     settings = [f"output={tmp_path}", "steps=100000", f"deepspeed=zero{stage}-offload"]
     with start_launcher(launcher, "pretrain", small_config, *settings) as process:
