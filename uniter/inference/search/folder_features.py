@@ -22,6 +22,7 @@ from uniter.data.store.format import MANIFEST
 from uniter.errors import UniterError
 from uniter.extract.images import FORMATS, decode_reduced
 from uniter.extract.loading import batch_by_shape, load_images
+from uniter.extract.pillow_limits import raised_limits
 from uniter.extract.sources import SourceFile
 from uniter.inference.regions import BATCH_SIZE, RegionFinder
 from uniter.inference.search.index import Index, Memo, lacking, places_in
@@ -118,7 +119,11 @@ def _hash(listing: Listing, numbers: np.ndarray) -> Iterator[tuple[int, int]]:
 def _key(content: bytes) -> int:
     """Hash a photo. An unusual one gets a new key with each `DECODING`, and is detected again."""
     is_unusual = False
-    with suppress(Exception), Image.open(io.BytesIO(content), formats=FORMATS) as image:
+    with (
+        raised_limits(),
+        suppress(Exception),
+        Image.open(io.BytesIO(content), formats=FORMATS) as image,
+    ):
         is_deep = image.mode.startswith(("I", "F")) or ";16" in str(image.tile)
         is_animated = image.format != "MPO" and getattr(image, "is_animated", False)
         is_unusual = is_deep or is_animated or image.has_transparency_data
