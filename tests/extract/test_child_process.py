@@ -67,7 +67,7 @@ def test_the_setting_comes_before_an_installed_environment(monkeypatch, tmp_path
     [
         (None, "is not installed. Run `make detectron2`"),
         ("", "is not a program"),
-        (f'exec {sys.executable} -S "$@"', "status 1 (ModuleNotFoundError: No module named"),
+        (f'exec {sys.executable} -S "$@"', "No module named 'safetensors'"),
         ("kill -KILL $$", "lack of memory"),
         ("kill -SEGV $$", "(Segmentation fault)"),
     ],
@@ -82,6 +82,8 @@ def test_a_missing_or_dying_child_is_explained(script, problem, photos, monkeypa
     assert main(command.split()) == 1
     (line,) = capsys.readouterr().err.splitlines()
     assert problem in line
+    if "safetensors" in problem:  # Python may add a hint of its own before the remedy
+        assert "). Run `make detectron2`" in line
 
 
 @pytest.mark.detectron2
