@@ -14,12 +14,12 @@ import torch
 
 from tests.runs import pretrain, weights
 from uniter.cli.main import main
+from uniter.config import Url, locate
 from uniter.data import remote
 from uniter.data.cache import cache_folder
 from uniter.data.store import FeatureStore, Manifest, Regions, StoreWriter
 from uniter.data.store.remote_shards import PIECE
 from uniter.errors import UniterError
-from uniter.settings import Url, locate
 
 IMAGES, SHARD = 70, 20
 

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer, BertTokenizer
 
-from uniter.data.corpus import Corpus, ExampleData
+from uniter.data.corpus import Corpus
+from uniter.data.example_data import ExampleData
 from uniter.data.examples import open_examples
 from uniter.data.tokens import Wordpieces
 from uniter.errors import UniterError
@@ -90,7 +91,7 @@ def test_the_originals_database_meets_its_features(real_data, tmp_path):
     import_examples(FORMATS["txt-db-nlvr2"], folder / "txt_db/nlvr2_dev.db", tmp_path / "text")
     import_features("img-db", folder / "img_db/nlvr2_dev", tmp_path / "features")
     tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-cased")
-    data = ExampleData(tmp_path / "text", [tmp_path / "features"], tokenizer, Nlvr2.needs)
+    data = ExampleData(tmp_path / "text", [tmp_path / "features"], tokenizer, Nlvr2.required)
     corpus = Corpus(data, data.rows("val"), max_wordpieces=60)
 
     lines = (real_data / "formats/nlvr2/dev-first-500.json").read_text().splitlines()
@@ -120,7 +121,10 @@ def test_awkward_text_and_person_tags_keep_their_ids_under_bert(database, tmp_pa
     import_examples(FORMATS["txt-db-vcr"], database(RECORDS["txt-db-vcr"] | record), tmp_path)
     assert open_examples(tmp_path).read()["text"].to_pylist() == ["[person_2] ' s"]
     Vcr.extend_tokenizer(tokenizer)
-    assert training_ids(tmp_path, tokenizer, Vcr.needs.texts) == [[28998, 112, 188], *choices * 2]
+    assert training_ids(tmp_path, tokenizer, Vcr.required.texts) == [
+        [28998, 112, 188],
+        *choices * 2,
+    ]
 
 
 def test_training_reads_the_ids_that_the_database_holds(database, table, tmp_path):

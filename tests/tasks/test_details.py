@@ -52,7 +52,7 @@ def test_vqa_targets_follow_the_votes(build):
 
 def test_vcr_segments(build):
     _, tokenizer, _, task = build("vcr")
-    draft = task.draft(np.array([0]), None)
+    draft = task.global_batch(np.array([0]), None)
     [answers], [reasons], [true] = (
         task.values(name, np.array([0]))
         for name in ("answer_choices", "rationale_choices", "answer_label")
@@ -144,7 +144,7 @@ def pair_scores(model, task, texts, shown):
 def test_all_pairs_equal_single_pairs_and_resume(build, tmp_path):
     model, _, run, _ = build("retrieval", "tokens_per_pack=300")
     task, runner = run.validation, World().runner(model)
-    pairs = all_pairs.AllPairs(task.corpus, runner, task.share)
+    pairs = all_pairs.AllPairs(task.corpus, runner, task.sharding)
     scores = pairs.scores(tmp_path)
     shown, texts = np.meshgrid(pairs.firsts, np.arange(len(task.corpus)), indexing="ij")
     expected = pair_scores(model, task, texts.ravel(), shown.ravel())
@@ -162,7 +162,7 @@ def test_negatives_are_never_true_pairs_and_mining_keeps_the_hardest(build):
         "retrieval", "task.candidates=20", "task.negatives=2", "examples_per_step=5"
     )
     runner, anchors = World().runner(model), np.arange(0, 50, 10)
-    step = task.step(anchors, np.random.default_rng(0), Packer("", {"": 1}, task.share))
+    step = task.step(anchors, np.random.default_rng(0), Packer("", {"": 1}, task.sharding))
     wrong, true = task.negatives(anchors, 20, np.random.default_rng(0)), anchors.repeat(20)
     pairs = (true, wrong[:, 0].ravel()), (wrong[:, 1].ravel(), true)
     offered = np.stack([pair_scores(model, task, *pair).reshape(5, 20) for pair in pairs], axis=1)

@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from uniter.batch import map_tensors
 from uniter.objectives import mrfr, wra
-from uniter.tasks.task import Share
+from uniter.tasks.task import Sharding
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World
@@ -78,7 +78,7 @@ def test_packs_give_the_padded_calls_losses_and_gradients(small_config, objectiv
     model, task = build(small_config, "tokens_per_pack=100")
     [source] = (each for each in task.sources if each.objective == objective)
     pairs = source.stream.step(0, 11)
-    draft = source.draft(pairs, 0)
+    draft = source.global_batch(pairs, 0)
     step = source.packer.load(draft)
     assert len(step.packs) > 1
     losses = model(**padded_call(source, pairs, draft)).losses
@@ -131,7 +131,7 @@ def test_ranks_divide_the_same_step(small_config, ranks):
             divided = copy.copy(task)
             divided.sources = [copy.copy(source) for source in task.sources]
             for source in divided.sources:
-                source.packer = replace(source.packer, share=Share(rank, ranks, 60))
+                source.packer = replace(source.packer, sharding=Sharding(rank, ranks, 60))
             shares.append(divided.step(number).packs)
         assert len({len(packs) for packs in shares}) == 1
         joined = [pack for packs in shares for pack in packs]
@@ -155,7 +155,7 @@ def test_data_sets_and_objectives_are_mixed_by_weight(small_config, small_data):
 def test_mrfr_is_correct_when_nearest_to_its_own_region(small_config):
     _, task = build(small_config)
     source = task.sources[1]
-    [pack] = source.packer.load(source.draft(source.stream.step(0, 11), 0)).packs
+    [pack] = source.packer.load(source.global_batch(source.stream.step(0, 11), 0)).packs
     target, features = pack.targets["mrfr"], pack.batch.region_features.float()
     rows, labels = target.rows[target.real], target.labels[target.real].float()
     assert mrfr.correct(labels, rows, pack.batch).all()

@@ -1,7 +1,7 @@
 import pytest
 
+from uniter.config import CONFIGS
 from uniter.errors import UniterError
-from uniter.presets import CONFIGS
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.loop import schedule

@@ -21,8 +21,8 @@ from tests.runs import (
     weights,
 )
 from uniter.cli.main import main
+from uniter.config import CONFIGS
 from uniter.files import read_json, sha256
-from uniter.presets import CONFIGS
 from uniter.train.config import FinetuneConfig
 from uniter.train.config_file import load_config
 from uniter.train.evaluate import evaluate

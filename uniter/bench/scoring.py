@@ -15,7 +15,7 @@ from uniter.bench.training import facts
 from uniter.tasks.retrieval.all_pairs import AllPairs
 from uniter.tasks.task import Runner
 from uniter.train.fast_paths import fits_kernels, score_with_kernels
-from uniter.train.saved import scoring_capacity, scoring_share
+from uniter.train.saved import scoring_capacity, scoring_sharding
 
 # Images, and captions of each. Captions must fill ten packs, or the baselines would pad far more
 # than on a real split.
@@ -29,7 +29,7 @@ def bench_scoring(options: Options) -> dict[str, Any]:
         ours = {"uniter": _ours(run, run.model)}
         fused, capacity = (
             copy.deepcopy(run.model),
-            scoring_capacity(run.task.corpus, scoring_share(run.world)),
+            scoring_capacity(run.task.corpus, scoring_sharding(run.world)),
         )
         if fits_kernels(run.world, fused.config) and score_with_kernels(run.world, fused, capacity):
             ours["uniter+kernels"] = _ours(run, fused)
@@ -59,4 +59,4 @@ def _baseline(run: Setup, compiled: bool) -> Contender:
 
 def _score(run: Setup, runner: Runner) -> Contender:
     while True:
-        yield AllPairs(run.task.corpus, runner, scoring_share(run.world)).scores(None).size
+        yield AllPairs(run.task.corpus, runner, scoring_sharding(run.world)).scores(None).size

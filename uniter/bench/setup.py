@@ -82,7 +82,7 @@ def finetuning(options: Options, name: str, **sizes: Any) -> Iterator[Setup]:
 def _finetuning_kind(run: Finetuning) -> Kind:
     return Kind(
         run.stream,
-        lambda pairs: run.train.draft(pairs.examples, run.rng(0)),
+        lambda pairs: run.train.global_batch(pairs.examples, run.rng(0)),
         run.packer,
         6 * _cycles(),
     )

@@ -10,8 +10,8 @@ import torch
 from uniter.batch import to_device
 from uniter.data.packing import fit_limit
 from uniter.data.plan import Pairs, PairStream, deal
-from uniter.tasks.packer import Draft, Packer
-from uniter.tasks.task import Runner, Share, Step
+from uniter.tasks.packer import GlobalBatch, Packer
+from uniter.tasks.task import Runner, Sharding, Step
 
 BUCKET = 8192  # examples that the baseline sorts by length at a time, as the original does
 
@@ -20,7 +20,7 @@ class Kind(NamedTuple):
     """One kind of step, and how many of them a pass has."""
 
     stream: PairStream
-    draft: Callable[[Pairs], Draft]
+    draft: Callable[[Pairs], GlobalBatch]
     packer: Packer
     steps: int
 
@@ -32,12 +32,12 @@ class Work(NamedTuple):
     pairs: Pairs
 
     def load(self) -> Step:
-        return self.kind.packer.load(self.kind.draft(self.pairs))
+        return self.kind.packer.load(self.kind.global_batch(self.pairs))
 
     def ready(self, device: torch.device) -> Step:
         """As one batch of just the right size, already on the device."""
-        unbounded = replace(self.kind.packer, limit=None, share=Share(0, 1, 2**31))
-        return to_device(unbounded.load(self.kind.draft(self.pairs)), device)
+        unbounded = replace(self.kind.packer, limit=None, sharding=Sharding(0, 1, 2**31))
+        return to_device(unbounded.load(self.kind.global_batch(self.pairs)), device)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -81,8 +81,8 @@ def _fit_packs(kinds: list[Kind], work: list[Work]) -> None:
     """A run sizes its packs from a sample of its own steps, and these are not from its stream."""
     limits = []
     for kind in kinds:
-        usages = [kind.draft(pairs).usage for own, pairs in work if own is kind]
-        needed = fit_limit(usages, 1, kind.packer.share.tokens_per_pack, headroom=0)
+        usages = [kind.global_batch(pairs).usage for own, pairs in work if own is kind]
+        needed = fit_limit(usages, 1, kind.packer.sharding.tokens_per_pack, headroom=0)
         assert kind.packer.limit is not None
         limits.append(kind.packer.limit)
         limits[-1][:3] = np.maximum(limits[-1], needed)[:3]

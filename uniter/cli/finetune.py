@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from uniter.cli.pretrain import add_arguments
+from uniter.config import find_config
 from uniter.errors import UniterError
-from uniter.presets import find_config
 
 __all__ = ["add_arguments", "run"]
 

@@ -70,7 +70,9 @@ class Corpus:
 
     @cached_property
     def vectors(self) -> dict[str, VectorColumn]:
-        return {name: VectorColumn(self.data, name, self.rows) for name in self.data.needs.vectors}
+        return {
+            name: VectorColumn(self.data, name, self.rows) for name in self.data.required.vectors
+        }
 
     def composed(self, texts: np.ndarray, types: Sequence[int]) -> Self:
         """A copy in which each example's text is `join` of its row of `texts`."""

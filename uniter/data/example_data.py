@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow.compute as pc
 from transformers import PreTrainedTokenizerBase
 
+from uniter.config import Url
 from uniter.data.cache import LARGE, shared_arrays
 from uniter.data.example_table import ExampleTable
 from uniter.data.image_keys import match_keys
@@ -18,11 +19,10 @@ from uniter.data.store.format import checksum
 from uniter.data.store.union import StoreUnion
 from uniter.data.tokens import Vocabulary, Wordpieces
 from uniter.errors import UniterError
-from uniter.settings import Url
 
 
 @dataclass(frozen=True)
-class Needs:
+class RequiredColumns:
     """What a task reads of each example.
 
     Attributes:
@@ -54,13 +54,13 @@ class ExampleData(ExampleTable):
         examples: Path | Url,
         features: Sequence[Path | Url],
         tokenizer: PreTrainedTokenizerBase | None,
-        needs: Needs | None = None,
+        required: RequiredColumns | None = None,
     ) -> None:
         super().__init__(examples)
-        self.needs, self._tokenizer = needs or Needs(), tokenizer
-        if len(features) > (most := self.needs.images if self.needs.store_per_image else 1):
+        self.required, self._tokenizer = required or RequiredColumns(), tokenizer
+        if len(features) > (most := self.required.images if self.required.store_per_image else 1):
             raise UniterError(f"Give this task at most {most} feature stores, not {len(features)}.")
-        if lacking := [name for name in self.needs.texts if name not in self.columns]:
+        if lacking := [name for name in self.required.texts if name not in self.columns]:
             raise UniterError(
                 f"{self} has no column {lacking[0]!r}, which this task needs. "
                 "Import the examples in one of the task's formats."
@@ -75,7 +75,7 @@ class ExampleData(ExampleTable):
     @cached_property
     def wordpieces(self) -> Wordpieces:
         assert self._tokenizer
-        return Wordpieces.of(self.path, self._tokenizer, self.needs.texts, self.digest)
+        return Wordpieces.of(self.path, self._tokenizer, self.required.texts, self.digest)
 
     @cached_property
     def finite_images(self) -> dict[str, np.ndarray]:
@@ -93,8 +93,8 @@ class ExampleData(ExampleTable):
         self, rows: np.ndarray, facts: object, build: Callable[[], dict[str, np.ndarray]]
     ) -> dict[str, np.ndarray]:
         """Arrays [rows, k] that depend on this data and `facts`, built once for all ranks."""
-        needs, versions = self.needs, [store.version for store in self.store.stores]
-        sources = self.digest, versions, needs.images, needs.store_per_image
+        required, versions = self.required, [store.version for store in self.store.stores]
+        sources = self.digest, versions, required.images, required.store_per_image
         is_large = len(rows) > 0 and max(len(rows), len(self.store.counts)) >= LARGE
         which = checksum(np.ascontiguousarray(rows, np.int64))
         return shared_arrays("examples", (sources, which, facts), build, is_large)
@@ -103,8 +103,8 @@ class ExampleData(ExampleTable):
         """[rows, images of each], as rows of the store."""
         images = self.match_images(rows)
         for slot, column in enumerate(images.T):
-            folder = self.store.stores[slot if self.needs.store_per_image else 0].folder
-            is_missing = column < 0 if self.needs.store_per_image else (images < 0).any(1)
+            folder = self.store.stores[slot if self.required.store_per_image else 0].folder
+            is_missing = column < 0 if self.required.store_per_image else (images < 0).any(1)
             self.refuse(
                 rows[is_missing],
                 f"have no features in {folder}",
@@ -116,16 +116,16 @@ class ExampleData(ExampleTable):
 
     def match_images(self, rows: np.ndarray) -> np.ndarray:
         """`find_images`, with -1 for an image that its store lacks."""
-        needs, stores = self.needs, self.store.stores
+        required, stores = self.required, self.store.stores
         names = self.column("images", rows)
         self.refuse(
-            rows[np.asarray(pc.list_value_length(names)) != needs.images],
-            f"do not have the {needs.images} image(s) that this task takes",
+            rows[np.asarray(pc.list_value_length(names)) != required.images],
+            f"do not have the {required.images} image(s) that this task takes",
             "Import the examples in one of the task's formats.",
         )
         columns = []
-        for slot in range(len(stores) if needs.store_per_image else needs.images):
-            owner = slot if needs.store_per_image else 0
+        for slot in range(len(stores) if required.store_per_image else required.images):
+            owner = slot if required.store_per_image else 0
             found = match_keys(pc.list_element(names, slot), stores[owner].keys, self.image_names)
             columns.append(np.where(found < 0, -1, found + self.store.starts[owner]))
         return np.stack(columns, axis=1)

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from uniter.config import Url, locate
 from uniter.data.cache import shared_table
 from uniter.data.examples import canonical_split, examples_path, open_examples
 from uniter.errors import UniterError
 from uniter.files import sha256
-from uniter.settings import Url, locate
 
 LARGE = 4_000_000  # bytes of a table, from which ranks share one check of its pages
 

@@ -12,10 +12,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from uniter.config import Url, locate
 from uniter.data.remote import local_copy
 from uniter.errors import UniterError
 from uniter.files import atomic, check_format_version, sha256
-from uniter.settings import Url, locate
 
 FORMAT_VERSION = 1
 VECTOR_PREFIX = "vectors/"

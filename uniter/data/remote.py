@@ -7,9 +7,9 @@ from typing import Any
 
 import fsspec
 
+from uniter.config import Url
 from uniter.data.cache import cached_file
 from uniter.errors import UniterError
-from uniter.settings import Url
 
 CHANGES_WITH_A_FILE = ("size", "etag", "generation", "mtime", "created", "modify", "last-modified")
 

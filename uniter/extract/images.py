@@ -132,7 +132,9 @@ def _decode_frame(raw: Image.Image, name: str, reduce: bool, may_draft: bool = T
     is_large = width * height > LARGE_PIXELS
     with _LARGE_IMAGES if is_large else nullcontext():
         if is_large and reduce and may_draft:
-            raw.draft(None, (REDUCED_SIDE, REDUCED_SIDE))  # A JPEG then skips its fine detail.
+            raw.global_batch(
+                None, (REDUCED_SIDE, REDUCED_SIDE)
+            )  # A JPEG then skips its fine detail.
         image = _load_rgb(raw)
         if is_large and reduce:
             image = image.reduce(max(min(image.size) // REDUCED_SIDE, 1))

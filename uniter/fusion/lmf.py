@@ -46,9 +46,9 @@ class Factor(nn.Linear):
     """
 
     def __init__(self, in_features: int, out_features: int, share: float) -> None:
-        self.share = share
+        self.sharding = share
         super().__init__(in_features, out_features)
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=(self.share / self.in_features) ** 0.5)
-        nn.init.normal_(self.bias, std=(1 - self.share) ** 0.5)
+        nn.init.normal_(self.weight, std=(self.sharding / self.in_features) ** 0.5)
+        nn.init.normal_(self.bias, std=(1 - self.sharding) ** 0.5)

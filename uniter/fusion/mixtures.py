@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from uniter.config import Probability
 from uniter.fusion.decision import (
     HIDDEN_DIM,
     DecisionFusion,
@@ -19,7 +20,6 @@ from uniter.fusion.decision import (
 )
 from uniter.fusion.inputs import Input
 from uniter.model.layers import Float32Linear
-from uniter.settings import Probability
 
 
 class Mixture(DecisionFusion):

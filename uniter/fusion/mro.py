@@ -10,6 +10,7 @@ import torch
 from pydantic import JsonValue, PositiveInt
 from torch import Tensor, nn
 
+from uniter.config import Probability
 from uniter.errors import UniterError
 from uniter.fusion.base import FeatureFusion
 from uniter.fusion.decision import (
@@ -23,7 +24,6 @@ from uniter.fusion.decision import (
 from uniter.fusion.inputs import Input
 from uniter.fusion.single import Single
 from uniter.model.layers import Float32Linear
-from uniter.settings import Probability
 
 MAX_MODALITIES = 8  # 255 branches
 

@@ -30,7 +30,7 @@ def plot_interactions(
     """Write a PNG: each part's share of the variance, beside the `metric` that each scores."""
     figure = Figure(figsize=(10, 1 + 0.5 * max(len(shares), len(scores))))
     left, right = figure.subplots(1, 2)
-    _bars(left, shares, "Share of the logits' variance", "{:.1%}", "tab:blue")
+    _bars(left, shares, "Sharding of the logits' variance", "{:.1%}", "tab:blue")
     _bars(right, scores, metric, "{:.3f}", "tab:orange")
     _save(figure, path)
 

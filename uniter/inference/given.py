@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from uniter.data.example_data import ExampleData, Needs
+from uniter.data.example_data import ExampleData, RequiredColumns
 from uniter.data.examples import ROWS_PER_BATCH, VECTOR_PREFIX
 from uniter.data.store import FeatureStore, Manifest, Regions
 from uniter.data.store.union import StoreUnion
@@ -58,12 +58,12 @@ class GivenData(ExampleData):
         self,
         columns: Mapping[str, pa.Array],
         config: UniterConfig,
-        needs: Needs,
+        required: RequiredColumns,
         encoder: TextEncoder | None,
         place: Callable[[int], str],
         keep_masks: bool = False,
     ) -> None:
-        self.columns, self.needs = list(columns), needs
+        self.columns, self.required = list(columns), required
         self._columns, self.place = columns, place
         self.all_rows = np.arange(len(next(iter(columns.values()))))
         self.set_images([], np.zeros((len(self.all_rows), 0), np.int64))
@@ -75,7 +75,7 @@ class GivenData(ExampleData):
                 )
         if encoder:
             self.tokenizer, self.vocabulary = encoder.tokenizer, encoder.vocabulary
-            self.wordpieces = encoder.wordpieces([columns[n] for n in needs.texts], keep_masks)
+            self.wordpieces = encoder.wordpieces([columns[n] for n in required.texts], keep_masks)
             has_words = self.wordpieces.lengths.all(1)
             self.refuse(self.all_rows[~has_words], "have no words", "Give each text some.")
             if len(rows := np.flatnonzero(self.wordpieces.mostly(self.tokenizer.unk_token_id))):
@@ -118,10 +118,10 @@ def listed(problems: Sequence[str], count: int | None = None) -> str:
     return "\n".join(f"  {line}" for line in lines)
 
 
-def given_columns(examples: Sequence[Example], needs: Needs) -> dict[str, pa.Array]:
+def given_columns(examples: Sequence[Example], required: RequiredColumns) -> dict[str, pa.Array]:
     """The texts and ready vectors of examples that come from Python."""
     columns = {}
-    for name, count in needs.texts.items():
+    for name, count in required.texts.items():
         values = [example.get(name) for example in examples]
         for value in values:
             texts: Any = [value] if count == 1 else value if isinstance(value, list | tuple) else []
@@ -131,7 +131,7 @@ def given_columns(examples: Sequence[Example], needs: Needs) -> dict[str, pa.Arr
             if any(text != text.encode(errors="replace").decode() for text in texts):
                 raise UniterError(f"The {name} is not valid Unicode. Give it as UTF-8.")
         columns[name] = pa.array(values)
-    for name in needs.vectors:
+    for name in required.vectors:
         steps = [_steps(name, (example.get("vectors") or {}).get(name)) for example in examples]
         columns[VECTOR_PREFIX + name] = pa.array(steps, pa.list_(pa.list_(pa.float32())))
     return columns

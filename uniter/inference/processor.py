@@ -145,7 +145,7 @@ class UniterProcessor:
         if return_tensors != "pt":
             raise UniterError('UniterProcessor gives torch tensors only: return_tensors="pt".')
         task = TASKS.get(task_name(self.config))
-        is_special = task and (task.needs.images > 1 or len(task.needs.texts) > 1)
+        is_special = task and (task.required.images > 1 or len(task.required.texts) > 1)
         if more or (is_special and images is not None and text is not None):
             inputs = self._task_inputs({"image": images, "text": text, "boxes": boxes} | more)
         else:

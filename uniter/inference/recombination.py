@@ -13,7 +13,7 @@ from uniter.fusion import Input, Padded
 from uniter.fusion.inputs import take_rows
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.packer import Draft, Packer
+from uniter.tasks.packer import GlobalBatch, Packer
 
 EXAMPLES_AT_A_TIME = 256
 
@@ -28,8 +28,8 @@ def example_batches(
 def _batches(
     task: DownstreamTask, sequences: Sequences, examples: int, device: torch.device
 ) -> Iterator[PackedBatch]:
-    draft = Draft.per_example(sequences.for_scoring(), np.arange(examples))
-    step = Packer("", {"": 1}, task.share).load(draft)
+    draft = GlobalBatch.per_example(sequences.for_scoring(), np.arange(examples))
+    step = Packer("", {"": 1}, task.sharding).load(draft)
     return (to_device(pack.batch, device) for pack in step.packs)
 
 

@@ -58,7 +58,7 @@ def predict_table(
         raise UniterError("A store has its images and boxes. Give --features alone.")
     config, processor = predictor.model.config, predictor.processor
     data = read_given(table, config, processor.encoder, columns or {}, vectors or {})
-    if not data.needs.images and (images or features or boxes):
+    if not data.required.images and (images or features or boxes):
         raise UniterError("This model reads ready vectors alone. Give it no images or features.")
 
     if path:
@@ -68,7 +68,7 @@ def predict_table(
         scratch = Path(name)
         if features:
             use_stores(data, processor.finder, features)
-        elif data.needs.images:
+        elif data.required.images:
             sources, folder = list(map(Path, images)), table.path.parent if table.path else Path()
             use_photos(data, processor.finder, sources, folder, boxes, scratch / "features")
         found = predictor.predictions(open_task(config, data), top)

@@ -43,7 +43,7 @@ def stored_regions(
 
 
 def _open_stores(finder: RegionFinder, folders: Sequence[Path | str]) -> list[FeatureStore]:
-    several = task_class(finder.config).needs.store_per_image
+    several = task_class(finder.config).required.store_per_image
     count = len(finder.config.box_settings or folders[:2]) if several else 1
     if len(folders) != count:
         raise UniterError(f"Give this model {count} feature store(s), not {len(folders)}.")
@@ -69,7 +69,7 @@ def use_photos(
     with _photos(data, sources, folder) as (files, numbers):
         used, numbers = np.unique(numbers, return_inverse=True)
         files = [files[number] for number in used.tolist()]
-        stores = finder.stores(data.needs.store_per_image)
+        stores = finder.stores(data.required.store_per_image)
         with_boxes = [bool(supplied) and finder.takes_boxes(store) for store in stores]
         for store, has_boxes in zip(stores, with_boxes, strict=True):
             finder.check_can_find(store, has_boxes)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from uniter.data.example_data import Needs
+from uniter.data.example_data import RequiredColumns
 from uniter.data.examples import ROWS_PER_BATCH
 from uniter.data.tables import Column, Row, Table
 from uniter.errors import UniterError
@@ -14,7 +14,7 @@ from uniter.importers import nlvr2
 from uniter.importers.format import Example, Format
 from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, read_rows
 from uniter.importers.vectors import Headings, with_vectors
-from uniter.inference.examples import needs_of, task_class
+from uniter.inference.examples import required_columns, task_class
 from uniter.inference.given import GivenData, listed
 from uniter.inference.text import TextEncoder
 from uniter.model.config import UniterConfig
@@ -41,7 +41,7 @@ def read_given(
 ) -> GivenData:
     """Its column `line` is each row's place in the file, and `images` holds their names."""
     kind = task_class(config)
-    reader = _RowReader(needs_of(config, set(kind.optional_texts)), kind.optional_texts)
+    reader = _RowReader(required_columns(config, set(kind.optional_texts)), kind.optional_texts)
     wanted = [*reader.columns, *map(optional, () if kind.has_fixed_outputs else SIDES)]
 
     def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example]:
@@ -73,25 +73,27 @@ def read_given(
         images = f" ({', '.join(given['images'][row].as_py())})" if "images" in given else ""
         return f"{source}, {source.unit} {given['line'][row]}{images}"
 
-    return GivenData(given, config, needs_of(config, set(given)), encoder, place, kind.keeps_masks)
+    return GivenData(
+        given, config, required_columns(config, set(given)), encoder, place, kind.keeps_masks
+    )
 
 
 class _RowReader:
     """Notes what is wrong with a row and goes on, so that one message can name many."""
 
-    def __init__(self, needs: Needs, optional_texts: tuple[str, ...]) -> None:
-        is_pair = needs.images == 2 and not needs.store_per_image
-        self._images = ["left", "right"] if is_pair else ["image"] * bool(needs.images)
-        self._texts, self._optional = needs.texts, optional_texts
+    def __init__(self, required: RequiredColumns, optional_texts: tuple[str, ...]) -> None:
+        is_pair = required.images == 2 and not required.store_per_image
+        self._images = ["left", "right"] if is_pair else ["image"] * bool(required.images)
+        self._texts, self._optional = required.texts, optional_texts
         self._present: list[str] | None = None
         self.problems: list[str] = []
         self.columns = [
             Column(name, ALIASES.get(name, ()), required=name not in ("id", *optional_texts))
-            for name in ("id", *self._images, *needs.texts)
+            for name in ("id", *self._images, *required.texts)
         ]
         self.types = {"line": pa.int64(), "id": pa.string(), "images": STRINGS}
         self.types |= {
-            n: pa.string() if count == 1 else STRINGS for n, count in needs.texts.items()
+            n: pa.string() if count == 1 else STRINGS for n, count in required.texts.items()
         }
         self.types |= dict.fromkeys(SIDES, pa.int64())
 

@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from uniter.config import find_config
 from uniter.files import read_json
-from uniter.presets import find_config
 
 FORMAT_VERSION = 1
 

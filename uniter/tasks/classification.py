@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniter.batch import Layout
+from uniter.config import Probability
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.metrics.classification import LabelCounts, regression_scores
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
-from uniter.settings import Probability
 from uniter.tasks.finetuning.fusion_head import Link
 from uniter.tasks.finetuning.labels import (
     LabelSettings,

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniter.batch import Layout
-from uniter.data.example_data import ExampleData, Needs
+from uniter.data.example_data import ExampleData, RequiredColumns
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
@@ -134,7 +134,7 @@ class UniterForNlvr2(UniterForTask):
 class Nlvr2(Classification):
     Settings = Nlvr2Settings
     model_class = UniterForNlvr2
-    needs = Needs(images=2)
+    required = RequiredColumns(images=2)
     metrics = {"accuracy": 1, "consistency": 1}
     needs_encoder = True
     structure = ("variant",)

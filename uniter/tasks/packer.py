@@ -12,13 +12,13 @@ from uniter.data.packing import cut, fit_limit, token_limit
 from uniter.data.plan import ROUND
 from uniter.data.sequences import Sequences, span
 from uniter.errors import UniterError
-from uniter.tasks.task import Pack, Share, Step, Targets
+from uniter.tasks.task import Pack, Sharding, Step, Targets
 
 SAMPLE_STEPS = 32
 
 
 @dataclass(frozen=True)
-class Draft:
+class GlobalBatch:
     """A whole step before any feature is read. Each example has as many sequences as the others.
 
     Attributes:
@@ -67,12 +67,14 @@ class Packer:
 
     source: str
     weights: dict[str, float]
-    share: Share
+    sharding: Sharding
     limit: np.ndarray | None = None
     longest: tuple[int, int] = (0, 0)
     worst: np.ndarray | int = 0
 
-    def fix_shapes(self, draft: Callable[[int], Draft], longest: tuple[int, int]) -> np.ndarray:
+    def fix_shapes(
+        self, draft: Callable[[int], GlobalBatch], longest: tuple[int, int]
+    ) -> np.ndarray:
         """Size the packs from a sample of the steps that `draft` gives. Returns their `limit`."""
         text, regions = self.longest = longest
         first = draft(0)
@@ -81,15 +83,15 @@ class Packer:
         self._check_fits(int(worst[0]))
         # One step from each of the first rounds: steps of one round are too much alike.
         steps = [draft(number * ROUND).usage for number in range(SAMPLE_STEPS)]
-        self.limit = fit_limit(steps, self.share.ranks, self.share.tokens_per_pack)
+        self.limit = fit_limit(steps, self.sharding.ranks, self.sharding.tokens_per_pack)
         if first.is_per_example:
             self.limit[4] = min(self.limit[4], self.limit[3] // first.group)
             self.limit[3] = self.limit[4] * first.group
         return self.limit
 
-    def load(self, draft: Draft) -> Step:
+    def load(self, draft: GlobalBatch) -> Step:
         """Read this rank's share of the step."""
-        (rank, ranks, max_tokens), usage = self.share, draft.usage
+        (rank, ranks, max_tokens), usage = self.sharding, draft.usage
         limit = self.limit
         if limit is None:
             # Scoring keeps no activations, so one example may be larger than a training pack.
@@ -109,7 +111,7 @@ class Packer:
             names=draft.sequences.names,
         )
 
-    def _pack(self, draft: Draft, examples: slice, limit: np.ndarray | None) -> Pack:
+    def _pack(self, draft: GlobalBatch, examples: slice, limit: np.ndarray | None) -> Pack:
         which = slice(examples.start * draft.group, examples.stop * draft.group)
         sequences, own = draft.sequences.part(which), span(draft.counts, examples)
         rows = draft.rows[own] - span(draft.sequences.lengths, which).start
@@ -129,8 +131,8 @@ class Packer:
         return Pack(sequences.read(capacity), dict.fromkeys(self.weights, targets))
 
     def _check_fits(self, tokens: int) -> None:
-        if tokens > self.share.tokens_per_pack:
+        if tokens > self.sharding.tokens_per_pack:
             raise UniterError(
                 f"One example of {self.source} can have {tokens} tokens. "
-                f"Raise tokens_per_pack from {self.share.tokens_per_pack} to at least that."
+                f"Raise tokens_per_pack from {self.sharding.tokens_per_pack} to at least that."
             )

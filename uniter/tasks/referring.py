@@ -22,7 +22,7 @@ from uniter.tasks.finetuning.fusion_head import masked_mean
 from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction, number_or_text, ranked
 from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
-from uniter.tasks.packer import Draft
+from uniter.tasks.packer import GlobalBatch
 
 logger = logging.getLogger(__name__)
 
@@ -120,14 +120,14 @@ class Referring(DownstreamTask):
     def labels(self, examples: np.ndarray) -> np.ndarray:
         return self._right_regions[examples]
 
-    def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
+    def global_batch(self, examples: np.ndarray, rng: np.random.Generator) -> GlobalBatch:
         labels = self.labels(examples)
         if self.settings.loss == "hinge":
             counts = self.corpus.region_counts[examples]
             wrong = (labels + rng.integers(1, counts.clip(min=2))) % counts
             wrong[rng.random(len(wrong)) < HARDEST_SHARE] = HARDEST
             labels = np.stack([labels, wrong], axis=1)
-        return Draft.per_example(self.sequences(examples), labels)
+        return GlobalBatch.per_example(self.sequences(examples), labels)
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
         """`ceiling` is the accuracy of always choosing the best of the store's boxes."""

@@ -18,7 +18,7 @@ SWEEP_SEQUENCES = 1024  # loaded at a time, when scoring
 Outputs = dict[str, np.ndarray]
 
 
-class Share(NamedTuple):
+class Sharding(NamedTuple):
     """How steps are divided. It never changes what a step computes."""
 
     rank: int

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import NO_TEXT, Corpus
-from uniter.data.example_data import Needs
+from uniter.data.example_data import RequiredColumns
 from uniter.data.sequences import Sequences
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
@@ -18,7 +18,7 @@ from uniter.model.layers import mlp
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction, ranked, write_csv
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.packer import Draft
+from uniter.tasks.packer import GlobalBatch
 
 CHOICES = 4
 PERSON_TOKENS = [f"[person_{k}]" for k in range(81)]
@@ -76,7 +76,7 @@ class Vcr(DownstreamTask):
     """Regions come from the first store (true boxes), then from a second if given (detected)."""
 
     model_class = UniterForVisualCommonsenseReasoning
-    needs = Needs(
+    required = RequiredColumns(
         texts={"text": 1, "answer_choices": CHOICES, "rationale_choices": CHOICES},
         texts_per_sequence=len(TYPES),
         images=2,
@@ -93,16 +93,18 @@ class Vcr(DownstreamTask):
 
     def sequences(self, examples: np.ndarray) -> Sequences:
         """All candidates, as a submission needs. Without rationales, the answers alone."""
-        count = len(CANDIDATES) if "rationale_choices" in self.corpus.data.needs.texts else CHOICES
+        count = (
+            len(CANDIDATES) if "rationale_choices" in self.corpus.data.required.texts else CHOICES
+        )
         return self._sequences(examples, np.tile(np.arange(count), (len(examples), 1)))
 
-    def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
+    def global_batch(self, examples: np.ndarray, rng: np.random.Generator) -> GlobalBatch:
         """The four answers, and the four rationales given the true answer."""
         answers, rationales = (labels[examples, None] for labels in self._true)
         choices = np.arange(CHOICES)
         candidates = np.hstack([choices + 0 * answers, choices + CHOICES * (1 + answers)])
         labels = np.hstack([choices == answers, choices == rationales]).astype(np.int64)
-        return Draft.per_example(self._sequences(examples, candidates), labels)
+        return GlobalBatch.per_example(self._sequences(examples, candidates), labels)
 
     def longest(self) -> tuple[int, int]:
         counts = self.corpus.piece_counts

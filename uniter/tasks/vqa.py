@@ -17,6 +17,7 @@ from torch import Tensor
 from transformers import AutoModelForVisualQuestionAnswering
 
 from uniter.batch import ranges, starts_of
+from uniter.config import Location
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.files import write_json
@@ -25,7 +26,6 @@ from uniter.metrics.vqa import normalise_answer, vote_score, vqa_accuracy
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
-from uniter.settings import Location
 from uniter.tasks.finetuning.labels import (
     Key,
     NamedLabels,

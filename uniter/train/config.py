@@ -14,9 +14,9 @@ from pydantic import (
     model_validator,
 )
 
+from uniter.config import Location, Probability, Section
 from uniter.objectives import wra
 from uniter.ops.precision import Precision
-from uniter.settings import Location, Probability, Section
 from uniter.tasks.finetuning.fusion_head import FusionSettings
 from uniter.tasks.finetuning.task import TaskSettings
 from uniter.tasks.pretraining.source import Objective

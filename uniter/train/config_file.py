@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 import yaml
 from pydantic import ValidationError
 
+from uniter.config import find_config
 from uniter.errors import UniterError
-from uniter.presets import find_config
 from uniter.train.config import MixedDataSettings, TrainConfig
 
 logger = logging.getLogger(__name__)

@@ -28,7 +28,9 @@ def evaluate(*arguments: Any, out: str | Path | None = None, **options: Any) -> 
     if saved.task is None:
         has_labels = saved.corpus.store.manifest.num_classes > 0
         objectives = [o for o in get_args(Objective) if has_labels or not o.startswith("mrc")]
-        scores = Validation(saved.split, saved.corpus, objectives, saved.share).scores(saved.runner)
+        scores = Validation(saved.split, saved.corpus, objectives, saved.sharding).scores(
+            saved.runner
+        )
     else:
         scratch = folder and folder / f".progress-{_fingerprint(saved)}"
         scores, write = saved.task.evaluate(saved.runner, scratch)

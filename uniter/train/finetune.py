@@ -18,7 +18,7 @@ from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.run import Finetuning
 from uniter.tasks.finetuning.task import TaskSettings
 from uniter.tasks.registry import TASKS, trained_task
-from uniter.tasks.task import Share
+from uniter.tasks.task import Sharding
 from uniter.tasks.vqa import OFFICIAL_COUNT, VqaSettings
 from uniter.train.checks.quick import preflight
 from uniter.train.checks.texts import check_tokenizer, check_words
@@ -26,7 +26,7 @@ from uniter.train.config import FinetuneConfig
 from uniter.train.data_rules import FIRST, data_rules
 from uniter.train.engine import World
 from uniter.train.run import run_to_end
-from uniter.train.saved import scoring_share
+from uniter.train.saved import scoring_sharding
 from uniter.train.splits import open_data, validation_corpus
 from uniter.train.start import build_model, load_start, room_for_wordpieces
 
@@ -56,24 +56,24 @@ def build_finetuning(
     findings = list(check_tokenizer(config.model, checkpoint, tokenizer)) if tokenizer else []
     if tokenizer:
         task_class.extend_tokenizer(tokenizer)
-    data = checked or open_data(config, config.data, tokenizer, task_class.needs)
+    data = checked or open_data(config, config.data, tokenizer, task_class.required)
     rows = task_class.training_rows(data, config.data.train_split)
     checkpoint, settings = _with_head(checkpoint.without("region_classifier"), config, data, rows)
-    data.needs = replace(data.needs, vectors=checkpoint.config.vector_names)
+    data.required = replace(data.required, vectors=checkpoint.config.vector_names)
     model = build_model(
         task_class.model_class, checkpoint, tokenizer, config.model, data.store.stores
     )
 
-    room = room_for_wordpieces(model.config, task_class.needs.texts_per_sequence)
-    share = Share(world.rank, world.size, config.tokens_per_pack)
+    room = room_for_wordpieces(model.config, task_class.required.texts_per_sequence)
+    sharding = Sharding(world.rank, world.size, config.tokens_per_pack)
     corpus = open_corpus(data, rows, min(config.max_wordpieces, room))
     held_out = validation_corpus(data, config.data, room)
     if not checked:
         findings += check_words(held_out, "validation") if held_out else []
         preflight(config, {"data": corpus}, findings)
-    scoring = scoring_share(world, config.tokens_per_pack)
+    scoring = scoring_sharding(world, config.tokens_per_pack)
     validation = task_class(settings, model.config, held_out, scoring) if held_out else None
-    training = task_class(settings, model.config, corpus, share)
+    training = task_class(settings, model.config, corpus, sharding)
     return model, tokenizer, Finetuning(training, validation, config.examples_per_step, config.seed)
 
 

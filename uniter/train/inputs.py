@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
+from uniter.config import find_config
 from uniter.data.cache import LARGE, shared_table
 from uniter.data.example_table import ExampleTable
 from uniter.data.examples import canonical_split
@@ -18,7 +19,6 @@ from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.files import read_json, sha256
 from uniter.model.checkpoint import model_files
-from uniter.presets import find_config
 from uniter.train.config import DataSettings, ModelSettings, TrainConfig
 from uniter.train.start import load_tokenizer, start_source
 

@@ -7,17 +7,17 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import Corpus
-from uniter.data.example_data import ExampleData, Needs
+from uniter.data.example_data import ExampleData, RequiredColumns
 from uniter.tasks import vcr
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.pretraining.task import DataSet, Pretraining
-from uniter.tasks.task import Share
+from uniter.tasks.task import Sharding
 from uniter.train.checks.quick import preflight
 from uniter.train.checks.texts import check_tokenizer
 from uniter.train.config import MixedDataSettings, PretrainConfig
 from uniter.train.engine import World
 from uniter.train.run import run_to_end
-from uniter.train.saved import scoring_share
+from uniter.train.saved import scoring_sharding
 from uniter.train.splits import open_data, validation_corpus
 from uniter.train.start import build_model, load_start, room_for_wordpieces
 
@@ -41,9 +41,9 @@ def build_pretraining(
 
     data = []
     for name, settings in config.data.items():
-        needs = needs_of(settings)
-        table = checked[name] if checked else open_data(config, settings, tokenizer, needs)
-        room = room_for_wordpieces(checkpoint.config, needs.texts_per_sequence)
+        required = required_columns(settings)
+        table = checked[name] if checked else open_data(config, settings, tokenizer, required)
+        room = room_for_wordpieces(checkpoint.config, required.texts_per_sequence)
         training = Corpus(table, table.rows(settings.train_split), min(config.max_wordpieces, room))
         validation = validation_corpus(table, settings, room)
         if settings.format == "vcr":
@@ -56,13 +56,19 @@ def build_pretraining(
     model = build_model(UniterForPreTraining, checkpoint, tokenizer, config.model, stores)
     if not checked:
         preflight(config, {each.name: each.train for each in data}, findings)
-    share = Share(world.rank, world.size, config.tokens_per_pack)
-    scoring = scoring_share(world, config.tokens_per_pack)
+    sharding = Sharding(world.rank, world.size, config.tokens_per_pack)
+    scoring = scoring_sharding(world, config.tokens_per_pack)
     task = Pretraining(
-        data, share, scoring, config.steps, config.examples_per_step, config.seed, config.wra_weight
+        data,
+        sharding,
+        scoring,
+        config.steps,
+        config.examples_per_step,
+        config.seed,
+        config.wra_weight,
     )
     return model, tokenizer, task
 
 
-def needs_of(settings: MixedDataSettings) -> Needs:
-    return vcr.Vcr.needs if settings.format == "vcr" else Needs()
+def required_columns(settings: MixedDataSettings) -> RequiredColumns:
+    return vcr.Vcr.required if settings.format == "vcr" else RequiredColumns()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from uniter.batch import Capacity
 from uniter.data.corpus import Corpus, open_corpus
-from uniter.data.example_data import ExampleData, Needs
+from uniter.data.example_data import ExampleData, RequiredColumns
 from uniter.data.example_table import ExampleTable
 from uniter.errors import UniterError
 from uniter.model.loading import UniterPreTrainedModel
@@ -15,7 +15,7 @@ from uniter.tasks import vcr
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.tasks.registry import PRETRAINING, TASKS, stored_settings, trained_task
-from uniter.tasks.task import SWEEP_SEQUENCES, Share
+from uniter.tasks.task import SWEEP_SEQUENCES, Sharding
 from uniter.train.checks.findings import Findings
 from uniter.train.checks.texts import check_tokenizer, check_words
 from uniter.train.config import TOKENS_PER_PACK, ModelSettings
@@ -78,41 +78,41 @@ class SavedModel:
             stored["shortlist"] = shortlist
 
         model_class: type[UniterPreTrainedModel] = UniterForPreTraining
-        needs = Needs()
+        required = RequiredColumns()
         if task_class := TASKS.get(name):
             model_class = task_class.model_class
             checkpoint = model_class.adapt(checkpoint).without("region_classifier")
-            needs = replace(task_class.needs, vectors=checkpoint.config.vector_names)
+            required = replace(task_class.required, vectors=checkpoint.config.vector_names)
             if vocabulary:
                 task_class.extend_tokenizer(vocabulary)
         elif vocabulary and "answer_choices" in ExampleTable(Path(examples)).columns:
-            needs = vcr.Vcr.needs
+            required = vcr.Vcr.required
             vcr.Vcr.extend_tokenizer(vocabulary)
-        data = ExampleData(Path(examples), list(map(Path, stores)), vocabulary, needs)
-        room = room_for_wordpieces(checkpoint.config, needs.texts_per_sequence)
+        data = ExampleData(Path(examples), list(map(Path, stores)), vocabulary, required)
+        room = room_for_wordpieces(checkpoint.config, required.texts_per_sequence)
         self.checkpoint, self.corpus = checkpoint, open_corpus(data, data.rows(split), room)
         Findings(check_words(self.corpus, split)).enforce()
-        if name == PRETRAINING and needs is vcr.Vcr.needs:
+        if name == PRETRAINING and required is vcr.Vcr.required:
             self.corpus = vcr.with_true_choices(self.corpus)
 
         self.model = build_model(model_class, checkpoint, vocabulary, settings, data.store.stores)
-        self.share = scoring_share(self.world)
+        self.sharding = scoring_sharding(self.world)
         if kernels:
-            score_with_kernels(self.world, self.model, scoring_capacity(self.corpus, self.share))
+            score_with_kernels(self.world, self.model, scoring_capacity(self.corpus, self.sharding))
         self.runner = self.world.runner(self.model.to(self.world.device, self.world.dtype))
         self.task: DownstreamTask | None = None
         if task_class:
             known = stored_settings(task_class, stored)
-            self.task = task_class(known, self.model.config, self.corpus, self.share)
+            self.task = task_class(known, self.model.config, self.corpus, self.sharding)
 
 
-def scoring_share(world: World, most: int = TOKENS_PER_PACK) -> Share:
+def scoring_sharding(world: World, most: int = TOKENS_PER_PACK) -> Sharding:
     tokens = min(most, CPU_TOKENS_PER_PACK) if world.device.type == "cpu" else most
-    return Share(world.rank, world.size, tokens)
+    return Sharding(world.rank, world.size, tokens)
 
 
-def scoring_capacity(corpus: Corpus, share: Share) -> Capacity:
+def scoring_capacity(corpus: Corpus, sharding: Sharding) -> Capacity:
     """The largest pack that scoring this corpus can make."""
-    tokens = share.tokens_per_pack
+    tokens = sharding.tokens_per_pack
     longest = int(corpus.text_lengths.max()), int(corpus.region_counts.max())
     return Capacity(tokens, tokens, tokens, SWEEP_SEQUENCES, *longest)

@@ -5,7 +5,7 @@ import logging
 from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import Corpus, open_corpus
-from uniter.data.example_data import ExampleData, Needs
+from uniter.data.example_data import ExampleData, RequiredColumns
 from uniter.data.examples import canonical_split
 from uniter.errors import UniterError
 from uniter.train.config import DataSettings, TrainConfig
@@ -18,10 +18,10 @@ def open_data(
     config: TrainConfig,
     settings: DataSettings,
     tokenizer: PreTrainedTokenizerBase | None,
-    needs: Needs,
+    required: RequiredColumns,
 ) -> ExampleData:
     """Open one of a run's data sets, with the splits that the run began with."""
-    data = ExampleData(settings.examples, settings.features, tokenizer, needs)
+    data = ExampleData(settings.examples, settings.features, tokenizer, required)
     if data_rules(config) == FIRST:
         data.keep_splits_as_stored()
     return data

@@ -7,6 +7,7 @@ from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
+from uniter.config import find_config
 from uniter.data.store import FeatureStore
 from uniter.data.store.union import check_same_detector, describe
 from uniter.errors import UniterError
@@ -14,7 +15,6 @@ from uniter.files import read_json
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.presets import find_config
 from uniter.train.config import ModelSettings
 
 ORIGINAL_TOKENIZER = "google-bert/bert-base-cased"

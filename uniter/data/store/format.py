@@ -9,10 +9,10 @@ import pyarrow as pa
 import xxhash
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 
+from uniter.config import Url, locate
 from uniter.data.remote import local_copy
 from uniter.errors import UniterError
 from uniter.files import check_format_version, read_json
-from uniter.settings import Url, locate
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from uniter.config import Url, locate
 from uniter.data.cache import entry_name
 from uniter.data.image_keys import MATCHING_VERSION
 from uniter.data.store.format import DTYPES, Manifest, Regions, checksum
@@ -14,7 +15,6 @@ from uniter.data.store.photos import PHOTO, UNKNOWN, read_photos
 from uniter.data.store.remote_shards import RemoteShards
 from uniter.data.store.shards import DamagedShards, LocalShards
 from uniter.errors import UniterError
-from uniter.settings import Url, locate
 
 
 class FeatureStore:

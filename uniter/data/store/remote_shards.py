@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from uniter.config import Url
 from uniter.data import remote
 from uniter.data.cache import entry_name, shared_table
 from uniter.data.store.format import DTYPES, INDEX_SUFFIX, Manifest, checksum
 from uniter.data.store.piece_cache import PieceCache
 from uniter.data.store.shards import DamagedShards, join_indexes
-from uniter.settings import Url
 
 logger = logging.getLogger(__name__)
 

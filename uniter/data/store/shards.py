@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from uniter.config import Url
 from uniter.data.cache import shared_table
 from uniter.data.store.format import INDEX_SCHEMA, finished_shards, index_path
 from uniter.errors import UniterError
-from uniter.settings import Url
 
 LARGE = 64  # shards, from which ranks share one index
 REMEDY = (

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from filelock import FileLock, Timeout
 
+from uniter.config import Url, locate
 from uniter.data.store.format import (
     DTYPES,
     INDEX_SCHEMA,
@@ -28,7 +29,6 @@ from uniter.data.store.reader import FeatureStore
 from uniter.data.store.shards import LocalShards
 from uniter.errors import UniterError
 from uniter.files import atomic, write_json
-from uniter.settings import Url, locate
 
 IMAGES_PER_SHARD = 1000
 

@@ -53,7 +53,7 @@ def explain(
         )
     task = predictor.open([{"image": image, "text": text, "boxes": boxes} | more])
     [answers] = predictor.predictions(task, top)
-    example, needs = np.arange(1), task.corpus.data.needs
+    example, required = np.arange(1), task.corpus.data.required
     sequences = task.sequences(example)
     [batch] = example_batches(task, example, model.device)
 
@@ -66,13 +66,13 @@ def explain(
     costs = _costs(model, batch, shown, is_joint)
     plans = [ot.emd([], [], cost, numItermax=MAX_PIVOTS) for cost in costs]
 
-    given = [task.values(name, example)[0] for name in needs.texts]
+    given = [task.values(name, example)[0] for name in required.texts]
     texts = [each for own in given for each in ([own] if isinstance(own, str) else own)]
     tokens = ids[shown[0]].tolist()
     whole, words = find_words(tokens, texts, encoder, task.keeps_masks)
 
     store, images = sequences.store, sequences.images[shown].ravel()
-    owners = 0 * images if needs.store_per_image else images
+    owners = 0 * images if required.store_per_image else images
     sources = list(image) if isinstance(image, list | tuple) else [image]
     return Explanation(
         predictor.task,

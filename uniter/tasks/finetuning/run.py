@@ -33,8 +33,10 @@ class Finetuning:
                 )
         train.begin(examples_per_step)
         weights = {self._name: train.loss_weight(examples_per_step)}
-        self.packer = Packer("train", weights, train.share)
-        self.packer.fix_shapes(lambda number: train.draft(*self._draw(number)), train.longest())
+        self.packer = Packer("train", weights, train.sharding)
+        self.packer.fix_shapes(
+            lambda number: train.global_batch(*self._draw(number)), train.longest()
+        )
 
     def step(self, number: int) -> Step:
         return self.train.step(*self._draw(number), self.packer)

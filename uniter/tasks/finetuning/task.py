@@ -10,16 +10,16 @@ import numpy as np
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
+from uniter.config import Section
 from uniter.data.corpus import Corpus
-from uniter.data.example_data import ExampleData, Needs
+from uniter.data.example_data import ExampleData, RequiredColumns
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
-from uniter.settings import Section
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction
-from uniter.tasks.packer import Draft, Packer
-from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Share, Step
+from uniter.tasks.packer import GlobalBatch, Packer
+from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Sharding, Step
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +57,7 @@ class DownstreamTask:
 
     Settings: ClassVar[type[TaskSettings]] = TaskSettings
     model_class: ClassVar[type[UniterForTask]]
-    needs: ClassVar[Needs] = Needs()
+    required: ClassVar[RequiredColumns] = RequiredColumns()
     label_column: ClassVar[str | None]
     metrics: ClassVar[dict[str, int]] = {"accuracy": 1}
     needs_encoder: ClassVar[bool] = False
@@ -66,8 +66,10 @@ class DownstreamTask:
     optional_texts: ClassVar[tuple[str, ...]] = ()
     keeps_masks: ClassVar[bool] = False
 
-    def __init__(self, settings: Any, config: UniterConfig, corpus: Corpus, share: Share) -> None:
-        self.settings, self.config, self.corpus, self.share = settings, config, corpus, share
+    def __init__(
+        self, settings: Any, config: UniterConfig, corpus: Corpus, sharding: Sharding
+    ) -> None:
+        self.settings, self.config, self.corpus, self.sharding = settings, config, corpus, sharding
 
     @classmethod
     def extend_tokenizer(cls, tokenizer: PreTrainedTokenizerBase) -> None:
@@ -151,12 +153,12 @@ class DownstreamTask:
     def begin(self, examples_per_step: int) -> None:
         """Called before training, for a task whose steps need more than one kind of pack."""
 
-    def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
+    def global_batch(self, examples: np.ndarray, rng: np.random.Generator) -> GlobalBatch:
         """A training step."""
-        return Draft.per_example(self.sequences(examples), self.labels(examples))
+        return GlobalBatch.per_example(self.sequences(examples), self.labels(examples))
 
     def step(self, examples: np.ndarray, rng: np.random.Generator, packer: Packer) -> Step:
-        return packer.load(self.draft(examples, rng))
+        return packer.load(self.global_batch(examples, rng))
 
     def loss_weight(self, examples_per_step: int) -> float:
         """What the mean loss is multiplied by."""
@@ -198,13 +200,13 @@ class DownstreamTask:
         most: int | None = None,
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield `sweep` in order, as the numbers and the outputs of at `most` items at a time."""
-        packer = Packer(self.settings.name, {head or self.settings.name: 1.0}, self.share)
+        packer = Packer(self.settings.name, {head or self.settings.name: 1.0}, self.sharding)
 
         def step(which: slice) -> Step:
             numbers = np.arange(which.start, which.stop)
-            return packer.load(Draft.per_example(sequences(numbers).for_scoring(), numbers))
+            return packer.load(GlobalBatch.per_example(sequences(numbers).for_scoring(), numbers))
 
-        size = SWEEP_SEQUENCES * self.share.ranks // len(sequences(np.arange(1)).lengths)
+        size = SWEEP_SEQUENCES * self.sharding.ranks // len(sequences(np.arange(1)).lengths)
         for found in runner.stream(step, count, min(size, most or size)):
             if "is_nan" in found and found["is_nan"].any():
                 first = sequences(found["example"][found["is_nan"]][:1]).names()[0]["id"]

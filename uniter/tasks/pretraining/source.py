@@ -13,8 +13,8 @@ from uniter.data.plan import Pairs, PairStream
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.objectives import wra
-from uniter.tasks.packer import Draft, Packer
-from uniter.tasks.task import Share
+from uniter.tasks.packer import GlobalBatch, Packer
+from uniter.tasks.task import Sharding
 
 # WRA is no entry of its own: it rides on ITM's batches.
 Objective = Literal["mlm", "mrfr", "mrc", "mrc_kl", "itm"]
@@ -28,7 +28,7 @@ class Source:
         name: str,
         corpus: Corpus,
         objective: Objective,
-        share: Share,
+        sharding: Sharding,
         seed: list[int],
         wra_weight: float = wra.WEIGHT,
     ) -> None:
@@ -41,22 +41,24 @@ class Source:
         self.seed = [*seed, zlib.crc32(objective.encode())]
         self.stream = PairStream(corpus, MISMATCH if objective == "itm" else 0, self.seed)
         weights = {objective: 1.0, "wra": wra_weight if objective == "itm" else 0}
-        self.packer = Packer(name, {key: w for key, w in weights.items() if w}, share)
+        self.packer = Packer(name, {key: w for key, w in weights.items() if w}, sharding)
 
     def fix_shapes(self, examples_per_step: int) -> np.ndarray:
         longest = int(self.corpus.text_lengths.max()), int(self.corpus.region_counts.max())
         return self.packer.fix_shapes(lambda turn: self.step(turn, examples_per_step), longest)
 
-    def step(self, turn: int, size: int) -> Draft:
-        return self.draft(self.stream.step(turn, size), turn)
+    def step(self, turn: int, size: int) -> GlobalBatch:
+        return self.global_batch(self.stream.step(turn, size), turn)
 
-    def draft(self, pairs: Pairs, number: int) -> Draft:
+    def global_batch(self, pairs: Pairs, number: int) -> GlobalBatch:
         """Mask the pairs as the objective asks. `number` seeds the masks."""
         corpus, rng = self.corpus, np.random.default_rng([*self.seed, 4, number])
         text = corpus.text(pairs.examples)
         sequences = Sequences.of(corpus, text, corpus.images[pairs.shown])
         if self.objective == "itm":
-            return Draft.per_example(sequences, (pairs.shown == pairs.examples).astype(np.int64))
+            return GlobalBatch.per_example(
+                sequences, (pairs.shown == pairs.examples).astype(np.int64)
+            )
 
         text_rows, region_rows = packed_rows(text.lengths, sequences.region_counts)
         labels: np.ndarray | str
@@ -70,4 +72,4 @@ class Source:
             rows = region_rows[chosen]
             labels = "features" if self.objective == "mrfr" else "soft_labels"
         counts = np.diff(rows.searchsorted(starts_of(sequences.lengths)), append=len(rows))
-        return Draft(sequences, rows, labels, counts)
+        return GlobalBatch(sequences, rows, labels, counts)

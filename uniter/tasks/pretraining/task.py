@@ -11,7 +11,7 @@ from uniter.data.corpus import Corpus
 from uniter.data.plan import Mixture, PairStream
 from uniter.objectives import wra
 from uniter.tasks.pretraining.source import Objective, Source
-from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Share, Step
+from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Sharding, Step
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Pretraining:
     def __init__(
         self,
         data: list[DataSet],
-        share: Share,
-        scoring: Share,
+        sharding: Sharding,
+        scoring: Sharding,
         steps: int,
         examples_per_step: int,
         seed: int,
@@ -44,7 +44,7 @@ class Pretraining:
             objectives = [name for name in get_args(Objective) if each.mix.get(name)]
             seeds = [seed, zlib.crc32(each.name.encode())]
             sources = [
-                Source(each.name, each.train, o, share, seeds, wra_weight) for o in objectives
+                Source(each.name, each.train, o, sharding, seeds, wra_weight) for o in objectives
             ]
             # The same tokens and sequences throughout, so that objectives share compiled blocks.
             limits = [source.fix_shapes(examples_per_step) for source in sources]
@@ -83,12 +83,12 @@ class Validation:
     """
 
     def __init__(
-        self, name: str, corpus: Corpus, objectives: list[Objective], share: Share
+        self, name: str, corpus: Corpus, objectives: list[Objective], sharding: Sharding
     ) -> None:
         self._name = name
         self._passes: list[tuple[Source, PairStream, str]] = []
         for objective in objectives:
-            source = Source(name, corpus, objective, share, seed=[0])
+            source = Source(name, corpus, objective, sharding, seed=[0])
             self._passes.append((source, source.stream, ""))
             if objective == "mlm":
                 # The same words are masked, so the gap in accuracy is what the image contributes.
@@ -102,7 +102,7 @@ class Validation:
     ) -> dict[str, float]:
         def step(which: slice) -> Step:
             pairs = stream.take(which.start, which.stop - which.start)
-            draft = source.draft(pairs, which.start)
+            draft = source.global_batch(pairs, which.start)
             return source.packer.load(replace(draft, sequences=draft.sequences.for_scoring()))
 
         outputs, scores = runner.sweep(step, len(source.corpus), SWEEP_SEQUENCES), {}

@@ -17,7 +17,7 @@ from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.files import atomic
 from uniter.tasks.finetuning.model import Embedded
-from uniter.tasks.task import Runner, Share
+from uniter.tasks.task import Runner, Sharding
 
 IMAGES_PER_CHUNK = 16
 MAX_PAIRS = 2**31  # 8 GB of scores; COCO's test split has 125 million
@@ -32,8 +32,8 @@ def distinct_images(corpus: Corpus) -> tuple[np.ndarray, np.ndarray]:
 class AllPairs:
     """Captions are embedded once and kept on the device. An image is embedded in its turn."""
 
-    def __init__(self, corpus: Corpus, runner: Runner, share: Share) -> None:
-        self._corpus, self._runner, self._share = corpus, runner, share
+    def __init__(self, corpus: Corpus, runner: Runner, sharding: Sharding) -> None:
+        self._corpus, self._runner, self._sharding = corpus, runner, sharding
         self.firsts, _ = distinct_images(corpus)
         if len(self.firsts) * len(corpus) > MAX_PAIRS:
             raise UniterError(
@@ -46,13 +46,13 @@ class AllPairs:
         self._images = corpus.region_counts[self.firsts].argsort(kind="stable")
         self._lengths = corpus.text_lengths[self._captions]
         tokens = np.cumsum(self._lengths + int(corpus.region_counts.mean()))
-        cuts = np.flatnonzero(np.diff(tokens // share.tokens_per_pack)) + 1
+        cuts = np.flatnonzero(np.diff(tokens // sharding.tokens_per_pack)) + 1
         self._blocks = [slice(*pair) for pair in pairwise([0, *cuts, len(corpus)])]
         self._layouts = lru_cache(maxsize=1)(self._make_layouts)
 
     def scores(self, scratch: Path | None) -> np.ndarray:
         """[images, examples] in float32, on every rank. Finished chunks are kept in `scratch`."""
-        rank, ranks, _ = self._share
+        rank, ranks, _ = self._sharding
         texts = [self._embed("embed_text", self._captions[block]) for block in self._blocks]
         starts = range(0, len(self._images), IMAGES_PER_CHUNK)
         own = {}

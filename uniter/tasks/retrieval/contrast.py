@@ -8,7 +8,7 @@ import torch
 from uniter.errors import UniterError
 from uniter.objectives import itc
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.packer import Draft, Packer
+from uniter.tasks.packer import GlobalBatch, Packer
 from uniter.tasks.retrieval.shortlist import hard_negatives
 from uniter.tasks.task import Runner, Step
 
@@ -24,11 +24,11 @@ class Groups:
                 f"Make examples_per_step a multiple of task.group, which is {task.settings.group}."
             )
 
-        def sample(number: int) -> Draft:
+        def sample(number: int) -> GlobalBatch:
             rng = np.random.default_rng(number)
             return self._draft(rng.integers(len(owners), size=examples_per_step))
 
-        self._packer = Packer("a contrastive group", {"itc": 1.0}, task.share)
+        self._packer = Packer("a contrastive group", {"itc": 1.0}, task.sharding)
         self._packer.fix_shapes(sample, task.longest())
 
     def mine(
@@ -52,9 +52,9 @@ class Groups:
             tokens=own.tokens + step.tokens,
         )
 
-    def _draft(self, examples: np.ndarray) -> Draft:
+    def _draft(self, examples: np.ndarray) -> GlobalBatch:
         image_ids = self._owners[examples].reshape(-1, self._size)
-        return Draft.per_example(self._task.sequences(examples), image_ids)
+        return GlobalBatch.per_example(self._task.sequences(examples), image_ids)
 
 
 def embed(task: DownstreamTask, runner: Runner, examples: np.ndarray) -> np.ndarray:

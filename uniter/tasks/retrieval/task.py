@@ -7,15 +7,15 @@ from typing import Annotated, Any, Self
 import numpy as np
 from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
+from uniter.config import Probability
 from uniter.data.corpus import Corpus
 from uniter.data.plan import check_has_negatives
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.metrics.retrieval import recalls
-from uniter.settings import Probability
 from uniter.tasks.finetuning.predictions import write_json_lines
 from uniter.tasks.finetuning.task import DownstreamTask, Result, TaskSettings
-from uniter.tasks.packer import Draft, Packer
+from uniter.tasks.packer import GlobalBatch, Packer
 from uniter.tasks.retrieval.all_pairs import AllPairs, distinct_images
 from uniter.tasks.retrieval.contrast import Groups, embed, similarities
 from uniter.tasks.retrieval.model import UniterForImageTextRetrieval
@@ -80,7 +80,7 @@ class Retrieval(DownstreamTask):
         """With hard negatives, the original adds the two directions' means."""
         return 2.0 if self.settings.candidates else 1.0
 
-    def draft(self, examples: np.ndarray, rng: np.random.Generator) -> Draft:
+    def global_batch(self, examples: np.ndarray, rng: np.random.Generator) -> GlobalBatch:
         return self._triplets(examples, self.negatives(examples, self.settings.negatives, rng))
 
     def step(self, examples: np.ndarray, rng: np.random.Generator, packer: Packer) -> Step:
@@ -116,13 +116,13 @@ class Retrieval(DownstreamTask):
         images = np.random.default_rng(0).permutation(len(self.firsts))
         rows = corpus.rows[np.isin(self.owners, images[: self.settings.validation_images])]
         sample = Corpus(corpus.data, rows, int(corpus.piece_counts.max()))
-        return type(self)(self.settings, self.config, sample, self.share)
+        return type(self)(self.settings, self.config, sample, self.sharding)
 
     def rankings(
         self, runner: Runner, scratch: Path | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """The scores [images, captions] by which captions rank images, and images rank captions."""
-        pairs = AllPairs(self.corpus, runner, self.share)
+        pairs = AllPairs(self.corpus, runner, self.sharding)
         if not self.settings.contrastive:
             return (pairs.scores(scratch),) * 2
         rough = similarities(embed(self, runner, np.arange(len(self.corpus))), self.firsts)
@@ -166,10 +166,10 @@ class Retrieval(DownstreamTask):
         captions = (after_own + rng.integers(others, size=shape)) % len(self.corpus)
         return np.stack([self.firsts[images], captions], axis=1)
 
-    def _triplets(self, examples: np.ndarray, negatives: np.ndarray) -> Draft:
+    def _triplets(self, examples: np.ndarray, negatives: np.ndarray) -> GlobalBatch:
         texts, shown = _pairs(examples, negatives)
         labels = (texts == shown).astype(np.float32)
-        return Draft.per_example(self.pair_sequences(texts.ravel(), shown.ravel()), labels)
+        return GlobalBatch.per_example(self.pair_sequences(texts.ravel(), shown.ravel()), labels)
 
     def _joint(self, runner: Runner, texts: np.ndarray, shown: np.ndarray) -> np.ndarray:
         scores = self.sweep(runner, lambda i: self.pair_sequences(texts[i], shown[i]), len(texts))

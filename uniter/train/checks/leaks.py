@@ -109,7 +109,7 @@ def _seen_examples(
 
 def _inputs(split: Split, images: np.ndarray, which: np.ndarray) -> list[str]:
     """All that a model sees of each example, without regard to letter case and spacing."""
-    texts = [split.data.column(n, split.rows[which]).to_pylist() for n in split.data.needs.texts]
+    texts = [split.data.column(n, split.rows[which]).to_pylist() for n in split.data.required.texts]
     examples = zip(images[which].tolist(), *texts, strict=True)
     return [repr([str(part).casefold().split() for part in example]) for example in examples]
 

@@ -5,11 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from uniter.config import CONFIGS, Url, locate
 from uniter.data.store.format import MANIFEST
 from uniter.errors import UniterError
 from uniter.files import atomic
-from uniter.presets import CONFIGS
-from uniter.settings import Url, locate
 from uniter.train.checks.agreement import compare_stores
 from uniter.train.checks.findings import Findings
 from uniter.train.checks.leaks import Leak

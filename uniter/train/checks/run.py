@@ -9,7 +9,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import open_corpus
-from uniter.data.example_data import Needs
+from uniter.data.example_data import RequiredColumns
 from uniter.data.store import FeatureStore
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks import vcr
@@ -28,7 +28,7 @@ from uniter.train.config import DataSettings, FinetuneConfig, PretrainConfig
 from uniter.train.data_rules import FIRST, data_rules
 from uniter.train.engine import World
 from uniter.train.finetune import build_finetuning
-from uniter.train.pretrain import build_pretraining, needs_of
+from uniter.train.pretrain import build_pretraining, required_columns
 from uniter.train.splits import validation_corpus
 from uniter.train.start import (
     build_model,
@@ -103,10 +103,10 @@ class RunCheck:
         data = self.config.data
         return data if isinstance(data, dict) else {"data": data}
 
-    def _needs(self, settings: Any) -> Needs:
+    def _needs(self, settings: Any) -> RequiredColumns:
         if isinstance(self.config, FinetuneConfig):
-            return TASKS[self.config.task.name].needs
-        return needs_of(settings)
+            return TASKS[self.config.task.name].required
+        return required_columns(settings)
 
     def _start(self) -> None:
         """The weights and the tokenizer, as the run would extend them."""
@@ -118,7 +118,7 @@ class RunCheck:
             self._checkpoint, self._tokenizer = load_start(settings, has_features)
         if self._checkpoint and self._tokenizer:
             self.findings.add(check_tokenizer(settings, self._checkpoint, self._tokenizer))
-            if any(self._needs(each) is vcr.Vcr.needs for each in data_sets):
+            if any(self._needs(each) is vcr.Vcr.required for each in data_sets):
                 self._checkpoint = vcr.make_room(self._checkpoint)
                 vcr.Vcr.extend_tokenizer(self._tokenizer)
 
@@ -147,7 +147,7 @@ class RunCheck:
             return [train] if train else []
 
         size = self._checkpoint.config.vocab_size
-        room = room_for_wordpieces(self._checkpoint.config, data.needs.texts_per_sequence)
+        room = room_for_wordpieces(self._checkpoint.config, data.required.texts_per_sequence)
         most = min(self.config.max_wordpieces, room)
         corpus = attempt(lambda: open_corpus(data, data.rows(settings.train_split), most))
         validation = attempt(lambda: validation_corpus(data, settings, room))

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from tqdm import tqdm
 
 from uniter.batch import starts_of
+from uniter.config import Url
 from uniter.data.store import FeatureStore
 from uniter.data.store.shards import REMEDY, DamagedShards
-from uniter.settings import Url
 from uniter.train.checks.findings import SHOWN, Finding, Findings, Severity
 
 SAMPLE = 32  # images that a quick check reads

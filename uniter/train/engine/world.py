@@ -12,11 +12,11 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers.integrations import unset_hf_deepspeed_config
 
+from uniter.config import find_config
 from uniter.errors import UniterError
 from uniter.files import read_json
 from uniter.ops.devices import check_supported
 from uniter.ops.precision import DTYPES, Precision, native_precision
-from uniter.presets import find_config
 from uniter.tasks.task import Runner
 from uniter.train.engine.lifeline import COLLECTIVE_TIMEOUT, Lifeline, join_lifeline
 from uniter.train.signals import PROCESS

@@ -1,4 +1,4 @@
-"""The base of every section of a config, which rejects unknown keys, and the types of values."""
+"""What all configs are made of: sections that reject unknown keys, value types and presets."""
 
 import difflib
 import re
@@ -19,6 +19,8 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+
+from uniter.errors import UniterError
 
 URL_KEYS = ("examples", "features")
 
@@ -109,3 +111,20 @@ class Section(BaseModel):
         if is_count and isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value):
             raise ValueError(f"{value} is unclear. Write {value[:-4]} or {value[:-4]}000.")
         return str(value).lower() if isinstance(value, bool) else value
+
+
+# The wheel holds `configs/` inside the package; a checkout holds it beside the package.
+_PACKAGE = Path(__file__).parent
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def find_config(kind: str, name: str | Path) -> Path:
+    """The file `name` if there is one, else the preset of that name in `configs/<kind>/`."""
+    if Path(name).is_file():
+        return Path(name)
+    presets = {path.stem: path for path in sorted((CONFIGS / kind).iterdir())}
+    if str(name) not in presets:
+        alike = [preset for preset in presets if preset.startswith(f"{name}-")]
+        choices = f"Use {' or '.join(alike)}" if alike else f"The presets are {', '.join(presets)}"
+        raise UniterError(f"{name} is neither a file nor a {kind} preset. {choices}.")
+    return presets[str(name)]
