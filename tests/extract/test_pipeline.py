@@ -12,7 +12,6 @@ from uniter.cli.main import main
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, SuppliedBoxes, build_detector, decode_image, extract, stored
-from uniter.extract.loading import batch_by_shape
 
 KEYS = [f"{number}.png" for number in range(7)]
 
@@ -136,14 +135,6 @@ def test_parts_share_the_images_between_them(photos, tmp_path, grid):
     counts = [extract(photos, tmp_path / "out", grid, part=i, num_parts=3) for i in (2, 0, 1)]
     assert [summary.extracted for summary in counts] == [3, 2, 2]
     assert sorted(read(tmp_path / "out")) == KEYS
-
-
-def test_images_of_rare_shapes_do_not_pile_up(grid, picture):
-    pixels = grid.resize(picture(0)).pixels
-    images = ((str(n), grid.resize(picture(0))._replace(pixels=pixels[:n])) for n in range(1, 60))
-    batches = batch_by_shape(images, 2)
-    assert list(next(batches)) == ["1"]
-    assert next(images)[0] == "34"
 
 
 @pytest.mark.parametrize(

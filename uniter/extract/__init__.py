@@ -1,8 +1,8 @@
 """Images to region features."""
 
 from uniter.extract.box_rule import BoxRule
+from uniter.extract.decode import decode_image
 from uniter.extract.detectors import Detector, build_detector
-from uniter.extract.images import decode_image
 from uniter.extract.pipeline import Summary, extract
 from uniter.extract.runtime import Runtime
 from uniter.extract.supplied_boxes import SuppliedBoxes

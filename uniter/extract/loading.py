@@ -1,4 +1,4 @@
-"""Images decoded ahead of the detector, and gathered into batches of one shape."""
+"""SHIM: delete once inference uses `loop.find_regions` and `loop.map_ahead`."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,8 +8,8 @@ from itertools import islice
 import torch
 from PIL import Image
 
+from uniter.extract.decode import Photo, decode_reduced
 from uniter.extract.detectors.base import Resized
-from uniter.extract.images import Photo, decode_reduced
 from uniter.extract.sources import SourceFile
 
 DECODING_THREADS = 4

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -13,12 +14,10 @@ from uniter.data.store import FeatureStore, Manifest, Regions, StoreWriter
 from uniter.errors import UniterError
 from uniter.extract.box_rule import BoxRule
 from uniter.extract.detectors import Detector, build_detector
-from uniter.extract.detectors.base import Resized
-from uniter.extract.loading import batch_by_shape, load_images
+from uniter.extract.loop import find_regions
 from uniter.extract.sources import SourceFile, open_images
 from uniter.extract.stored import PhotoReader, find_changed
 from uniter.extract.supplied_boxes import SuppliedBoxes
-from uniter.ops.heap import keep_freed_memory
 
 
 @dataclass
@@ -87,7 +86,6 @@ def extract(
         if isinstance(boxes, SuppliedBoxes):
             boxes.check_sample(files)
         detector = build_detector(detector) if isinstance(detector, str) else detector
-        keep_freed_memory(detector.runtime.device)
         detect = partial(_detect, detector, boxes, batch_size)
         with StoreWriter(out, _manifest(detector, boxes), part) as writer:
             share = files[len(files) * part // num_parts : len(files) * (part + 1) // num_parts]
@@ -130,19 +128,12 @@ def _detect(
     files: Sequence[SourceFile],
     on_unreadable: Callable[[SourceFile, BaseException], None] = lambda *_: None,
 ) -> Iterator[tuple[str, Regions]]:
-    check_size = None if isinstance(boxes, BoxRule) else boxes.check_size
-    loaded = load_images(files, detector.resize, on_unreadable, check_size)
-    for batch in batch_by_shape(loaded, batch_size):
-        yield from zip(batch, _regions(detector, batch, boxes), strict=True)
+    def supplied(file: SourceFile, width: int, height: int) -> Any:
+        return boxes.normalised(file.key, width, height)
 
-
-def _regions(
-    detector: Detector, batch: dict[str, Resized], boxes: BoxRule | SuppliedBoxes
-) -> list[Regions]:
-    if isinstance(boxes, BoxRule):
-        return detector(list(batch.values()), boxes)
-    supplied = [boxes.normalised(key, image.width, image.height) for key, image in batch.items()]
-    return detector(list(batch.values()), supplied)
+    where = boxes if isinstance(boxes, BoxRule) else supplied
+    results = find_regions(detector, files, lambda f: f.read(), where, batch_size, on_unreadable)
+    return ((file.key, regions) for file, regions in results)
 
 
 def _manifest(detector: Detector, boxes: BoxRule | SuppliedBoxes) -> Manifest:

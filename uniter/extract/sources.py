@@ -1,16 +1,18 @@
 """The image files in folders, zips and tar shards."""
 
 import logging
+import os
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from operator import attrgetter
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from uniter.errors import UniterError
-from uniter.extract.images import SUFFIXES
+from uniter.extract.decode import SUFFIXES
 from uniter.importers.tar_shards import by_key, damaged_archive, is_hidden, tar_members
 
 logger = logging.getLogger(__name__)
@@ -57,7 +59,8 @@ def _files(source: Path, stack: ExitStack) -> Iterator[SourceFile]:
     if source.suffix.lower() == ".zip" and source.is_file():
         yield from _zip_files(source, stack)
         return
-    folder, paths = (source, _walk(source)) if source.is_dir() else (source.parent, [source])
+    folder = source if source.is_dir() else source.parent
+    paths = map(Path, walk_folder(str(source))) if source.is_dir() else [source]
     names = ((path.relative_to(folder).as_posix(), path) for path in paths)
     for key, path in by_key(folder, names).items():
         if path.suffix.lower() == ".tar":
@@ -66,13 +69,27 @@ def _files(source: Path, stack: ExitStack) -> Iterator[SourceFile]:
             yield SourceFile(key, folder, path.read_bytes)
 
 
-def _walk(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Unlike `rglob`, this follows links and fails on a folder that it may not read."""
-    if (real := folder.resolve()) in above:
+def walk_folder[Name: (str, bytes)](
+    folder: Name, skip: tuple[Name, ...] = ()
+) -> Iterator[os.DirEntry[Name]]:
+    """Yield the visible files at any depth of `folder`, sorted by name.
+
+    Unlike `rglob`, this follows links and fails on a folder that it may not read. It makes no
+    `Path`s, because every search walks its whole folder.
+
+    Args:
+        skip: the real paths of folders to leave out.
+    """
+    if (real := os.path.realpath(folder)) in skip:
         return
-    for path in sorted(folder.iterdir()):
-        if not is_hidden(path.name):
-            yield from _walk(path, (*above, real)) if path.is_dir() else [path]
+    for entry in sorted(os.scandir(folder), key=attrgetter("name")):
+        if is_hidden(os.fsdecode(entry.name)):
+            continue
+        # `entry.is_dir` would fail on a link to itself, which is only an unreadable file.
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
+            yield from walk_folder(entry.path, (*skip, real))
+        else:
+            yield entry
 
 
 def _zip_files(path: Path, stack: ExitStack) -> Iterator[SourceFile]:

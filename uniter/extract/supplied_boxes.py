@@ -13,7 +13,7 @@ from uniter.data.image_keys import match_keys
 from uniter.data.store.format import MAX_REGIONS
 from uniter.data.tables import Column, Row, open_table
 from uniter.errors import UniterError
-from uniter.extract.images import decode_reduced
+from uniter.extract.decode import decode_reduced
 from uniter.extract.loading import map_ahead
 from uniter.extract.sources import SourceFile
 from uniter.files import sha256

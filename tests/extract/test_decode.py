@@ -9,7 +9,7 @@ from PIL.PngImagePlugin import PngInfo
 
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
-from uniter.extract import SuppliedBoxes, decode_image, extract, images
+from uniter.extract import SuppliedBoxes, decode, decode_image, extract
 from uniter.extract.pillow_limits import raised_limits
 
 
@@ -57,7 +57,7 @@ def test_every_orientation_is_turned_upright_once(picture, encode, format):
         upright = ImageOps.exif_transpose(image)
         file = encode(picture(0, (80, 40)), format, exif=exif_of(orientation))
         for photo in (file, Image.open(io.BytesIO(file)), decode_image(file)):
-            decoded, size = images.decode_reduced(photo)
+            decoded, size = decode.decode_reduced(photo)
             assert decoded.size == size == upright.size
             assert np.abs(np.asarray(decoded, int) - upright).mean() < 10
 
@@ -184,7 +184,7 @@ def test_heic_is_extracted(tmp_path, picture, encode, grid):
 
 def test_a_200_megapixel_photo_keeps_its_size_and_boxes(tmp_path, grid):
     Image.new("L", (16_320, 12_240), 90).save(tmp_path / "1.jpg", exif=exif_of(6))
-    assert images.decode_reduced(tmp_path / "1.jpg").image.size == (3060, 4080)
+    assert decode.decode_reduced(tmp_path / "1.jpg").image.size == (3060, 4080)
     (tmp_path / "boxes.csv").write_text("image,x1,y1,x2,y2\n1.jpg,6120,4080,12240,16320\n")
     extract(tmp_path, tmp_path / "out", grid, SuppliedBoxes(tmp_path / "boxes.csv"))
     regions = FeatureStore(tmp_path / "out")[0]
@@ -194,12 +194,12 @@ def test_a_200_megapixel_photo_keeps_its_size_and_boxes(tmp_path, grid):
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_only_large_photos_are_reduced(picture, encode, monkeypatch, format):
-    monkeypatch.setattr(images, "LARGE_PIXELS", 160 * 80)
-    monkeypatch.setattr(images, "REDUCED_SIDE", 20)
+    monkeypatch.setattr(decode, "LARGE_PIXELS", 160 * 80)
+    monkeypatch.setattr(decode, "REDUCED_SIDE", 20)
     ordinary, large = (encode(picture(0, size), format) for size in [(160, 80), (164, 80)])
-    assert images.decode_reduced(ordinary).image == decode_image(ordinary)
+    assert decode.decode_reduced(ordinary).image == decode_image(ordinary)
     for photo in (large, callers := Image.open(io.BytesIO(large))):
-        image, size = images.decode_reduced(photo)
+        image, size = decode.decode_reduced(photo)
         assert (image.size, size) == ((41, 20), (164, 80))
     assert callers.size == decode_image(large).size == (164, 80)
 
