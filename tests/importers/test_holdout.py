@@ -17,7 +17,7 @@ def splits_of(images, fraction=0.25):
 
 
 def photos_in(split, photos, splits):
-    return {n for row, found in zip(photos, splits, strict=True) if found == split for n in row}
+    return {n for row, side in zip(photos, splits, strict=True) if side == split for n in row}
 
 
 mentions = st.tuples(st.integers(0, 30), st.sampled_from(SPELLINGS))
@@ -51,14 +51,14 @@ def test_spellings_and_mirrored_pairs_through_the_command(write, imported):
     assert set(splits) == {"train", "val"}
 
 
-@pytest.mark.parametrize(("steps", "most_lost"), [([1], 2), ([1, 7, 31], 200)])
-def test_pairs_that_join_all_photos_are_cut(steps, most_lost, caplog):
+@pytest.mark.parametrize(("steps", "max_lost"), [([1], 2), ([1, 7, 31], 200)])
+def test_pairs_that_join_all_photos_are_cut(steps, max_lost, caplog):
     photos = [(n, (n + step) % 200) for n in range(200) for step in steps]
     splits = splits_of([[f"{n}.png" for n in row] for row in photos])
     trained, held, lost = map(splits.count, ["train", "val", "between"])
     assert not photos_in("train", photos, splits) & photos_in("val", photos, splits)
     assert held / (held + trained) == pytest.approx(0.25, abs=0.02)
-    assert 0 < lost <= most_lost and f"{lost} examples have a photo of train" in caplog.text
+    assert 0 < lost <= max_lost and f"{lost} examples have a photo of train" in caplog.text
 
 
 def test_copies_that_a_store_shows_stay_together(write, imported):

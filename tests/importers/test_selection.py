@@ -40,6 +40,12 @@ def test_exclude_reaches_subfolders_and_other_letter_case(write, imported, capsy
     assert "fit no image" not in capsys.readouterr().err
 
 
+def test_exclude_knows_cocos_spellings(write, imported):
+    write("b.csv", "image,caption\nCOCO_val2014_000000000042.jpg,a\n000000000007.jpg,b\n8,c\n")
+    write("list", "42\nCOCO_train2014_000000000007.JPG\n")
+    assert imported("captions", "b.csv", "--exclude", "list")["text"] == ["c"]
+
+
 def test_only_in(imported, capsys):
     with StoreWriter("store", Manifest(detector={}, feature_size=1, num_classes=0)) as writer:
         writer.add("3.jpg", Regions(np.ones((1, 1)), np.ones((1, 4)), np.ones(1)))

@@ -129,8 +129,8 @@ def test_awkward_text_and_person_tags_keep_their_ids_under_bert(database, tmp_pa
 
 def test_training_reads_the_ids_that_the_database_holds(database, table, tmp_path):
     rows = [[5, 6, 7, 8], [1, 1, 6, 1, 8], [11, 11, 10], [6, 9, 10, 12, 13]]
-    found = table("txt-db", database(*(CAPTION | {"input_ids": ids} for ids in rows)))
-    assert found["text"][0] == "a dogs."
+    columns = table("txt-db", database(*(CAPTION | {"input_ids": ids} for ids in rows)))
+    assert columns["text"][0] == "a dogs."
     assert training_ids(tmp_path / "out", TOKENIZER, {"text": 1}) == rows
 
 
@@ -161,9 +161,9 @@ def test_splits_come_from_the_names_and_ids_stay_apart(database, table):
         "nlvr2_test1.db": "test",
         "refcoco+_testA_bert-base-cased.db": "testA",
     }
-    found = table("txt-db", *(database(CAPTION, name=name) for name in splits))
-    assert found["split"] == list(splits.values())
-    assert found["id"][:2] == ["pretrain_vg_val/0", "itm_coco_restval/0"]
+    columns = table("txt-db", *(database(CAPTION, name=name) for name in splits))
+    assert columns["split"] == list(splits.values())
+    assert columns["id"][:2] == ["pretrain_vg_val/0", "itm_coco_restval/0"]
 
 
 def test_vqa(database, table, tmp_path):
@@ -177,11 +177,11 @@ def test_vqa(database, table, tmp_path):
     with pytest.raises(UniterError, match=r"no ans2label\.json names them"):
         table("txt-db-vqa", folder)
     (tmp_path / "ans2label.json").write_text('{"pitcher": 1, "net": 0}')
-    found = table("txt-db-vqa", folder)
-    assert found["id"] == ["0", "1", "vg/2"]
-    assert found["answers"] == [["pitcher", "net"], [], None]
-    assert found["answer_scores"] == [[1, 0.3], [], None]
-    assert found["answer_type"] == ["other", None, None]
+    columns = table("txt-db-vqa", folder)
+    assert columns["id"] == ["0", "1", "vg/2"]
+    assert columns["answers"] == [["pitcher", "net"], [], None]
+    assert columns["answer_scores"] == [[1, 0.3], [], None]
+    assert columns["answer_type"] == ["other", None, None]
     (folder / "ans2label.json").write_text('{"net": 0}')
     with pytest.raises(UniterError, match="key '0': it has the label 1, and there are only 0 to 0"):
         table("txt-db-vqa", folder)
@@ -189,24 +189,24 @@ def test_vqa(database, table, tmp_path):
 
 def test_nlvr2(database, table):
     records = (RECORDS["txt-db-nlvr2"] | {"target": target} for target in (0, 1, None))
-    found = table("txt-db-nlvr2", database(*records))
-    assert found["label"] == ["False", "True", None]
-    assert found["images"][0] == ["left.npz", "right.npz"]
+    columns = table("txt-db-nlvr2", database(*records))
+    assert columns["label"] == ["False", "True", None]
+    assert columns["images"][0] == ["left.npz", "right.npz"]
 
 
 def test_snli_ve(database, table):
     records = (CAPTION | {"target": {"labels": labels}} for labels in ([0], [1], [2], []))
-    found = table("txt-db-snli-ve", database(*records, RECORDS["txt-db-snli-ve"]))
-    assert found["label"] == ["contradiction", "entailment", "neutral", None, None]
+    columns = table("txt-db-snli-ve", database(*records, RECORDS["txt-db-snli-ve"]))
+    assert columns["label"] == ["contradiction", "entailment", "neutral", None, None]
 
 
 def test_vcr(database, table):
     record = RECORDS["txt-db-vcr"]
-    found = table("txt-db-vcr", database(record | {"qa_target": 0, "qar_target": 3}, record))
-    assert (found["text"][0], found["images"][0]) == ("a [person_2]", record["img_fname"])
-    assert found["answer_choices"][0] == ["a", "dog", "dogs", "[person_80]."]
-    assert found["rationale_choices"][0][:2] == ["dog", "a"]
-    assert (found["answer_label"], found["rationale_label"]) == ([0, None], [3, None])
+    columns = table("txt-db-vcr", database(record | {"qa_target": 0, "qar_target": 3}, record))
+    assert (columns["text"][0], columns["images"][0]) == ("a [person_2]", record["img_fname"])
+    assert columns["answer_choices"][0] == ["a", "dog", "dogs", "[person_80]."]
+    assert columns["rationale_choices"][0][:2] == ["dog", "a"]
+    assert (columns["answer_label"], columns["rationale_label"]) == ([0, None], [3, None])
     with pytest.raises(UniterError, match="3 rationales, not 4"):
         table("txt-db-vcr", database(record | {"input_ids_rs": [[5]] * 3}, name="other.db"))
 
@@ -216,8 +216,10 @@ def test_one_refcoco_table_meets_either_store(database, table, tmp_path, boxes):
     record = RECORDS["txt-db-refcoco"]
     with pytest.raises(UniterError, match=r"images\.json, which is missing"):
         table("txt-db-refcoco", database(record))
-    found = table("txt-db-refcoco", database(record, images=[{"id": 42, "width": 9, "height": 8}]))
-    assert (found["box"], found["width"], found["height"]) == ([[1, 2.5, 3, 4]], [9], [8])
+    columns = table(
+        "txt-db-refcoco", database(record, images=[{"id": 42, "width": 9, "height": 8}])
+    )
+    assert (columns["box"], columns["width"], columns["height"]) == ([[1, 2.5, 3, 4]], [9], [8])
     for number in (41, 42):
         file = tmp_path / f"visual_grounding_{boxes}_{number:012}.npz"
         np.savez(file, features=np.ones((2, 3)), norm_bb=np.ones((2, 6)))

@@ -27,10 +27,10 @@ def test_columns_beside_an_image_and_a_text(imported):
     table = "A title\nImage;Question;Answer;MFCC_1;Year;MFCC_2;pitch\n\n"
     table += 'a.jpg;what;cat;1;1999;2;"[[1], [2]]"\n'
     table += "b.jpg;who;dog;3;2001;-4.5;[[3]]\n"
-    found = imported("vqa", "t.csv", table, "--vector=audio=mfcc_*,year", "--vector=pitch")
-    assert found["vectors/audio"] == [[1, 2, 1999], [3, -4.5, 2001]]
-    assert found["vectors/pitch"] == [[[1], [2]], [[3]]]
-    assert found["answers"] == [["cat"], ["dog"]]
+    columns = imported("vqa", "t.csv", table, "--vector=audio=mfcc_*,year", "--vector=pitch")
+    assert columns["vectors/audio"] == [[1, 2, 1999], [3, -4.5, 2001]]
+    assert columns["vectors/pitch"] == [[[1], [2]], [[3]]]
+    assert columns["answers"] == [["cat"], ["dog"]]
 
 
 def test_arrays_with_padded_sequences_and_groups(imported):
@@ -43,10 +43,10 @@ def test_arrays_with_padded_sequences_and_groups(imported):
         "group": np.arange(40) // 4,
     }
     options = "--vector=text", "--vector=video", "--holdout=0.5"
-    found = imported("vector-classification", "t.npz", arrays, *options)
-    assert (found["label"][:2], found["vectors/text"]) == (["0", "1"], np.eye(40).tolist())
-    assert found["vectors/video"][:2] == [[[0, 1]], steps[1].tolist()]
-    splits = np.reshape(found["split"], (10, 4))
+    columns = imported("vector-classification", "t.npz", arrays, *options)
+    assert (columns["label"][:2], columns["vectors/text"]) == (["0", "1"], np.eye(40).tolist())
+    assert columns["vectors/video"][:2] == [[[0, 1]], steps[1].tolist()]
+    splits = np.reshape(columns["split"], (10, 4))
     assert (splits == splits[:, :1]).all() and set(splits[:, 0]) == {"train", "val"}
 
 
@@ -80,8 +80,8 @@ def test_bad_arrays(imported, arrays, message):
 
 def test_a_title_and_the_order_of_columns_change_nothing(imported):
     table = "Made in May, by us\n\nx10,value,x2\n3,7,4\n"
-    found = imported("vector-regression", "t.csv", table, "--vector=x=x*")
-    assert (found["value"], found["vectors/x"]) == ([7], [[4, 3]])
+    columns = imported("vector-regression", "t.csv", table, "--vector=x=x*")
+    assert (columns["value"], columns["vectors/x"]) == ([7], [[4, 3]])
 
 
 def test_vector_formats_need_vectors(imported):

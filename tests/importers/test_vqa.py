@@ -1,3 +1,5 @@
+"""Tables of questions, and the official VQA files."""
+
 import gzip
 import json
 from collections import Counter
@@ -44,11 +46,11 @@ def test_a_python_list_is_not_taken_for_one_answer(write, imported, refused):
     assert "line 2: the answers ['it''s'] is not a JSON list" in refused("vqa", "a.tsv")
 
 
-@pytest.mark.parametrize("given", [[], [ANNOTATIONS]])
-def test_annotations_beside_the_questions(write_json, imported, given):
+@pytest.mark.parametrize("named", [[], [ANNOTATIONS]])
+def test_annotations_beside_the_questions(write_json, imported, named):
     write_json(QUESTIONS, questions(1, 2))
     write_json(ANNOTATIONS, annotations(2, 1))
-    assert imported("vqa-v2", *given, QUESTIONS) == {
+    assert imported("vqa-v2", *named, QUESTIONS) == {
         "id": ["1", "2"],
         "text": ["Why?"] * 2,
         "images": [["COCO_val2014_000000000007.jpg"]] * 2,
@@ -116,3 +118,30 @@ def test_real_daquar(real_data, imported):
 def test_json_arrays_as_a_okvqa_and_vizwiz_have_them(write_json, imported, answers):
     write_json("a.json", [{"image_id": 1, "question": "What is it?"} | answers])
     assert imported("vqa", "a.json")["answers"] == [["box"] * 10]
+
+
+QUESTION = {"question_id": 1, "image_id": 20000, "question": "Why?"}
+
+
+@pytest.mark.parametrize(
+    ("name", "subtype", "image"),
+    [
+        ("a.json", "val2015", "abstract_v002_val2015_000000020000.png"),
+        ("a.json", "train2017", "abstract_v002_train2015_000000020000.png"),
+        ("abstract_v002_test2015.json", None, "abstract_v002_test2015_000000020000.png"),
+    ],
+)
+def test_abstract_scenes_have_their_own_names(write_json, imported, name, subtype, image):
+    header = {"data_type": "abstract_v002", "data_subtype": subtype} if subtype else {}
+    write_json(name, header | {"questions": [QUESTION]})
+    assert imported("vqa-v2", name)["images"] == [[image]]
+
+
+def test_flawed_records_do_not_block_the_rest(write_json, imported, capsys):
+    questions = [QUESTION, QUESTION | {"question_id": 2}, {"question_id": 3, "question": ""}]
+    answered = {"question_id": 1, "answers": [{"answer": "so"}]}
+    write_json("MultipleChoice_val_questions.json", {"questions": questions})
+    write_json("val_annotations.json", {"annotations": [answered, answered, {"question_id": 2}]})
+    assert imported("vqa-v2", "MultipleChoice_val_questions.json")["answers"] == [["so"], None]
+    summary = capsys.readouterr().out
+    assert "they are flawed: 1" in summary and "2 written, 1 left out" in summary

@@ -50,7 +50,8 @@ ready features, which take no option but --out:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog, parser.formatter_class = FORMATS_HELP, argparse.RawDescriptionHelpFormatter
     add = parser.add_argument
-    add_pairs = partial(add, action="append", default=[], type=_pair)
+    add_many = partial(add, action="append", default=[])
+    add_pairs = partial(add_many, type=_pair)
     add("format", metavar="FORMAT", help="one of those listed below")
     add("sources", metavar="SOURCE", nargs="+", type=Path, help="files or folders in that format")
     add("--out", metavar="DIR", required=True, type=Path, help="the folder to write to")
@@ -59,11 +60,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME=HEADING",
         help="the heading of a table's column, such as caption=alt_text; NAME= ignores a column",
     )
-    add(
+    add_many(
         "--vector",
         metavar="NAME[=HEADING,...]",
-        action="append",
-        default=[],
         help="a further input for fusions, from a table's columns, such as audio=mfcc_*",
     )
     add_encoding_argument(parser)
@@ -85,14 +84,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         help="move this fraction of the training images to val",
     )
-    add(
-        "--exclude",
-        metavar="FILE",
-        action="append",
-        default=[],
-        type=Path,
-        help="a list of images to leave out",
-    )
+    add_many("--exclude", metavar="FILE", type=Path, help="a list of images to leave out")
     add("--only-in", metavar="STORE", type=Path, help="leave out images this feature store lacks")
     add("--overwrite", action="store_true", help="replace a different table in DIR")
 
@@ -111,7 +103,7 @@ def run(arguments: argparse.Namespace) -> None:
         only_in=arguments.only_in,
     )
     columns, overwrite = dict(arguments.column), arguments.overwrite
-    pairs = (each.partition("=") for each in arguments.vector)
+    pairs = (vector.partition("=") for vector in arguments.vector)
     vectors = {name: (headings or name).split(",") for name, _, headings in pairs}
     if format in FORMATS:
         summary = import_examples(

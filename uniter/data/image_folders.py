@@ -1,4 +1,4 @@
-"""Telling the image that a name means from a namesake in another folder.
+"""Tells the image that a name means from a namesake in another folder.
 
 A table and a store may start their paths at different folders, so `4.png` can mean `photos/4.png`.
 But if the table's `3.png` means `photos/3.png`, then its `4.png` does not mean `photos/old/4.png`:
@@ -15,12 +15,12 @@ import pyarrow.compute as pc
 
 Folder = tuple[str, ...]
 
-LEAST_HOME = 3  # images of one folder, beside which a single one from elsewhere is a stray
+MIN_HOME_IMAGES = 3  # images of one folder, beside which a single one from elsewhere is a stray
 _OF_A_SPLIT = r"(?i)train|val|dev|test"  # such a folder is meant, however few images it gives
 
 
 class _Shift(NamedTuple):
-    """How a name's folder differs from that of a key that fits it.
+    """The difference between the folder of a name and that of a key that fits it.
 
     Attributes:
         in_name, in_key: the leading folders that only this side has. At least one is empty.
@@ -81,12 +81,12 @@ def _is_stray(folder_of: np.ndarray, key: np.ndarray) -> np.ndarray:
     """Return [pairs], true for the one key outside a folder whose images are all named."""
     home = np.bincount(folder_of[key]).argmax()
     is_home = folder_of[key] == home
-    is_whole = len(np.unique(key[is_home])) == (folder_of == home).sum() >= LEAST_HOME
+    is_whole = len(np.unique(key[is_home])) == (folder_of == home).sum() >= MIN_HOME_IMAGES
     return ~is_home & is_whole & (len(np.unique(key[~is_home])) == 1)
 
 
 def _has_nearer_folder(shift: _Shift, name: Folder, key_folders: list[Folder]) -> bool:
-    """A lone name has no others to go by, so any folder that holds images counts."""
+    """Tell whether a folder of images lies nearer. A lone name has nothing else to go by."""
     nearer = {shift.in_key[:n] + name for n in range(len(shift.in_key))}
     nearer |= {name[n:] for n in range(len(shift.in_name))}
     return not nearer.isdisjoint(key_folders)

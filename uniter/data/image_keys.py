@@ -1,4 +1,4 @@
-"""Matching the image names that people write in tables to the keys of a feature store."""
+"""Matches the image names that people write in tables to the keys of a feature store."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 type Strings = pa.Array | pa.ChunkedArray
 
-MATCHING_VERSION = 3  # rises with each change to the rules, so that no cached match outlives them
+MATCHING_VERSION = 4  # rises with each change to the rules, so that no cached match outlives them
 
 # Only these count as extensions: "scan.2" and "scan" are different images.
 _EXTENSION = r"(?i)\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|avif|hei[cf]|hif|mpo|p[bgp]m)$"
@@ -33,7 +33,7 @@ _SPELLINGS = [
         r"coco_[a-z]+\d{4}_(?P<id>\d{12})\.npz",
         r"visual_grounding_coco_gt_(?P<id>\d{12})\.npz",
         r"visual_grounding_det_coco_(?P<id>\d{12})\.npz",
-        _IN_FOLDER + r"COCO_[a-z]+\d{4}_(?P<id>\d{12})(?:\.jpg)?",
+        _IN_FOLDER + r"(?i:coco)_[a-z]+\d{4}_(?P<id>\d{12})(?:\.jpg)?",
         _IN_FOLDER + r"(?P<id>000000\d{6})(?:\.jpg)?",
         r"(?P<id>[1-9]\d{0,5})",
     ],
@@ -66,11 +66,11 @@ def match_keys(
             same image in every split.
         any_folder: whether namesakes match too, for a caller to whom a missed match is a leak.
     """
-    rows = _index_in(names, keys)
+    rows = index_in(names, keys)
     if (rows >= 0).all() or not len(keys):
         return rows
     distinct = pc.unique(all_names() if all_names else names)
-    places = _index_in(names, distinct)
+    places = index_in(names, distinct)
     pairs = _find_pairs(distinct, keys)
     is_asked = np.isin(pairs.name, places, kind="table")
     _check_one_key_each(pairs.where(is_asked), distinct, keys)
@@ -89,9 +89,9 @@ def match_keys(
             distinct[pairs.name[pair]].as_py(),
             keys[pairs.key[pair]].as_py(),
         )
-    found = np.full(len(distinct), -1)
-    found[pairs.name[~is_namesake]] = pairs.key[~is_namesake]
-    return found[places]
+    key_of = np.full(len(distinct), -1)
+    key_of[pairs.name[~is_namesake]] = pairs.key[~is_namesake]
+    return key_of[places]
 
 
 def link_spellings(names: pa.Array) -> np.ndarray:
@@ -101,12 +101,12 @@ def link_spellings(names: pa.Array) -> np.ndarray:
     """
     paths = pc.replace_substring_regex(_with_slashes(pc.utf8_lower(names)), _EXTENSION, "")
     stems = pa.table({"stem": paths, "name": np.arange(len(names))})
-    firsts = _index_in(paths, paths)
+    firsts = index_in(paths, paths)
     links = [np.stack([np.arange(len(names)), firsts]), _spelled_pairs(names, names)]
     depths = pc.count_substring(paths, "/")
     if len(pc.unique(depths)) > 1:  # else no path can end with another
         for tail in _tails(stems):
-            links.append(np.stack([tail["name"].to_numpy(), _index_in(tail["stem"], paths)]))
+            links.append(np.stack([tail["name"].to_numpy(), index_in(tail["stem"], paths)]))
     one, other = pairs = np.hstack(links)
     return pairs[:, (other >= 0) & (one != other)]
 
@@ -122,23 +122,24 @@ class _Pairs(NamedTuple):
         return _Pairs(*(column[is_kept] for column in self))
 
 
-def _index_in(values: Strings, among: Strings) -> np.ndarray:
+def index_in(values: Strings, among: Strings) -> np.ndarray:
+    """Return each value's first position in `among`, or -1."""
     return np.array(pc.index_in(values, among).fill_null(-1), np.int64)
 
 
 def _find_pairs(names: pa.Array, keys: Strings) -> _Pairs:
     """Pair each name with the keys that fit it in the strictest way that any does."""
-    rest, found = np.arange(len(names)), []
+    rest, pairs = np.arange(len(names)), []
     for how, find in (_EQUAL, _equal_pairs), (_PATH, _path_pairs), (_SPELLED, _spelled_pairs):
         name, key = find(names.take(rest), keys)
-        found.append(np.stack([rest[name], key, np.full(len(key), how)]))
+        pairs.append(np.stack([rest[name], key, np.full(len(key), how)]))
         if not len(rest := np.delete(rest, name)):
             break
-    return _Pairs(*np.hstack(found))
+    return _Pairs(*np.hstack(pairs))
 
 
 def _equal_pairs(names: Strings, keys: Strings) -> np.ndarray:
-    rows = _index_in(names, keys)
+    rows = index_in(names, keys)
     return np.stack([np.flatnonzero(rows >= 0), rows[rows >= 0]])
 
 
@@ -191,7 +192,7 @@ def _check_one_folder_each(pairs: _Pairs, names: Strings, keys: Strings) -> None
     is_taken = np.isin(key, pairs.key[pairs.how == _EQUAL], kind="table")
     for pair in np.flatnonzero(longer & relative & is_taken)[:1]:
         raise _different_folders([keys[key[pair]], names[name[pair]]], keys[key[pair]])
-    if clash := _first_clash(key[longer], _index_in(stems, stems)[longer]):
+    if clash := _first_clash(key[longer], index_in(stems, stems)[longer]):
         raise _different_folders(names.take(name[longer][clash]), keys[key[longer][clash[0]]])
 
 
@@ -199,7 +200,7 @@ def _check_one_spelling_each(pairs: _Pairs, names: Strings, keys: Strings) -> No
     name, key, _ = pairs.where(np.isin(pairs.key, pairs.key[pairs.how == _SPELLED], kind="table"))
     # The original's VCR examples name their image twice, once for each store.
     images = pc.replace_substring_regex(names.take(name), "^vcr_gt_", "vcr_")
-    if clash := _first_clash(key, _index_in(images, images)):
+    if clash := _first_clash(key, index_in(images, images)):
         raise UniterError(
             f"The image names {_both(names.take(name[clash]))} both fit "
             f"{keys[key[clash[0]]].as_py()!r}. If they are one image, write them alike. "
@@ -224,6 +225,7 @@ def _any_fits(paths: Strings, pattern: str) -> bool:
 
 
 def _parse(paths: Strings, side: str) -> pa.Table:
+    """Split paths into stems and extensions. The column named `side` numbers them."""
     whole = _with_slashes(paths)
     stem = pc.replace_substring_regex(whole, _EXTENSION, "")
     ending = pc.if_else(pc.equal(whole, stem), None, pc.utf8_slice_codeunits(whole, -4))
@@ -235,7 +237,7 @@ def _rows(pairs: pa.Table) -> np.ndarray:
 
 
 def _tails(paths: pa.Table) -> Iterator[pa.Table]:
-    """The paths without their first folder, then without their first two, and so on."""
+    """Yield the paths without their first folder, then without their first two, and so on."""
     while len(paths := paths.filter(pc.match_substring(paths["stem"], "/"))):
         tails = pc.list_element(pc.split_pattern(paths["stem"], "/", max_splits=1), 1)
         paths = paths.set_column(0, "stem", tails)
@@ -243,7 +245,7 @@ def _tails(paths: pa.Table) -> Iterator[pa.Table]:
 
 
 def _first_clash(groups: np.ndarray, values: np.ndarray) -> list[int]:
-    """Two places that have the same group and different values, or none."""
+    """Return two places that have the same group and different values, or none."""
     order = np.lexsort([values, groups])
     clashes = np.flatnonzero((np.diff(groups[order]) == 0) & (np.diff(values[order]) != 0))
     return order[clashes[0] : clashes[0] + 2].tolist() if len(clashes) else []

@@ -1,4 +1,4 @@
-"""Reading the text files that people supply, which may be gzipped."""
+"""Reads the text files that people supply, in any encoding and perhaps gzipped."""
 
 import codecs
 import gzip
@@ -24,9 +24,13 @@ class TextFile(NamedTuple):
     path: Path
     encoding: str = "utf-8"
 
+    def __str__(self) -> str:
+        return str(self.path)
+
 
 @contextmanager
 def open_source(path: Path, mode: str, **options: Any) -> Iterator[IO[Any]]:
+    """Open a file, through gzip if its name ends in .gz."""
     if path.is_dir() or not path.exists():
         raise UniterError(f"{path} is not a file. Check the path.")
     opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
@@ -71,7 +75,7 @@ def read_text(path: Path, encoding: str = "utf-8") -> Iterator[str]:
 
 
 def read_lines(path: Path, encoding: str = "utf-8") -> Lines:
-    """Yield each line, with its newline, after its number."""
+    """Yield each line's number and text, with its newline."""
     number, rest = 0, ""
     for chunk in read_text(path, encoding):
         *lines, rest = (rest + chunk).split("\n")
@@ -88,7 +92,7 @@ def read_lines(path: Path, encoding: str = "utf-8") -> Lines:
 
 
 def count_lines(path: Path, encoding: str, most: int) -> int:
-    """The number of lines. Counting stops soon after `most`."""
+    """Count the lines, but stop soon after `most`."""
     count, last = 0, "\n"
     for chunk in filter(None, read_text(path, encoding)):
         count, last = count + chunk.count("\n"), chunk[-1]
@@ -99,7 +103,7 @@ def count_lines(path: Path, encoding: str, most: int) -> int:
 
 @contextmanager
 def open_json(path: Path, chunks: Iterator[str] | None = None) -> Iterator[Any]:
-    """Give ijson a file, or the text that was read from it, and turn its complaints into ours."""
+    """Open a file for ijson, and explain its errors. `chunks` replace the file's own text."""
     import ijson
 
     try:

@@ -1,19 +1,18 @@
-"""Any table with an image and a caption, a list of captions or a conversation in each row."""
+"""Reads tables with an image and a caption, a list of captions or a conversation in each row."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from uniter.data.tables import Column, Row, Table, open_table
 from uniter.errors import UniterError
-from uniter.importers.format import Example, Format, LeftOut
-from uniter.importers.plain_tables import IMAGE, optional, read_rows
+from uniter.importers.format import IMAGE, Format, Items, LeftOut, optional, read_rows
 
 CAPTION = Column("caption", ("captions", "text", "sentence", "comment", "description", "title"))
 COLUMNS = [IMAGE, CAPTION, optional("id", "caption_id")]
 ASKERS = ("human", "user", "system")
 
 
-def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | LeftOut]:
+def read(table: Table, mapping: Mapping[str, str]) -> Items:
     for row, names in read_rows(table, COLUMNS, mapping):
         image, texts = row.single("image"), captions_in(row)
         if not texts:
@@ -26,13 +25,13 @@ def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | LeftOut
 
 
 def captions_in(row: Row) -> list[str]:
-    """The row's caption, or those in its list. Of a conversation, they are the model's turns."""
+    """Return the row's caption, those in its list, or the model's turns of its conversation."""
     if plain := row.plain("caption"):
         return [plain]
     if not row.is_nested("caption"):
         return [row.text("caption")]
     try:
-        items = [said for item in row.items("caption") for said in _said(item)]
+        items = [text for item in row.items("caption") for text in _captions_in_item(item)]
         return row.checked_texts("caption", items)
     except UniterError:
         # Alt text from the web has scraps of JSON, which are all the caption there is.
@@ -41,8 +40,9 @@ def captions_in(row: Row) -> list[str]:
         raise
 
 
-def _said(item: Any) -> list[Any]:
-    """LLaVA's turns have `from` and `value`; chat messages have `role` and `content`."""
+def _captions_in_item(item: Any) -> list[Any]:
+    """Return the captions in a list's item. A turn of whoever asks has none."""
+    # LLaVA's turns have `from` and `value`; chat messages have `role` and `content`.
     speaker = item.get("from", item.get("role")) if isinstance(item, dict) else None
     if speaker is None:
         return [item]

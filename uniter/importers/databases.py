@@ -1,4 +1,4 @@
-"""Reading LMDB databases, and reporting the records that cannot be decoded."""
+"""Reads LMDB databases, and reports the records that cannot be decoded."""
 
 import zipfile
 import zlib
@@ -28,7 +28,7 @@ _DECODING_ERRORS = (
 
 @contextmanager
 def open_database(folder: Path) -> Iterator[tuple[int, Iterator[tuple[str, bytes]]]]:
-    """The number of records, and each one's key and value. Nothing is written, not even a lock."""
+    """Give the number of records, and their keys and values. Not even a lock is written."""
     file = folder / DATA_FILE
     if not file.is_file():
         raise UniterError(f"{folder} has no {DATA_FILE}. Give the folder of an LMDB database.")
@@ -51,7 +51,7 @@ def open_database(folder: Path) -> Iterator[tuple[int, Iterator[tuple[str, bytes
 
 @contextmanager
 def decoding(place: str) -> Iterator[None]:
-    """Says where an error in reading one record happened."""
+    """Name the place in any error that comes from reading one record."""
     try:
         yield
     except UniterError as error:

@@ -1,22 +1,28 @@
-"""What an importer provides."""
+"""Defines what an importer provides, and what the importers of tables and of downloads share."""
 
-import os
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from uniter.data.annotations import Flaws
 from uniter.data.examples import canonical_split
+from uniter.data.tables import Column, Row, Table, open_table
 
 Example = dict[str, Any]
 # What was changed in an example, or what it lacks. The summary counts how often each is yielded.
 Note = str
 
-_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
-_SPLITS = {"train", "val", "test"}
+SPLITS = {"train", "val", "test"}
+STRINGS = pa.list_(pa.string())
+IMAGE_HEADINGS = (
+    *("image_name", "image_path", "image_file", "image_id"),
+    *("file_name", "file_path", "file", "path", "img", "photo"),
+)
+IMAGE = Column("image", IMAGE_HEADINGS)
 
 
 @dataclass(frozen=True)
@@ -26,9 +32,12 @@ class LeftOut:
     reason: str
 
 
+Items = Iterable[Example | LeftOut | Note]
+
+
 @dataclass(frozen=True)
 class Format:
-    """An outside format.
+    """An outside format of annotations, and how to read it.
 
     Attributes:
         read: given a source and the user's column mapping, yields an example or a `LeftOut` for
@@ -43,7 +52,7 @@ class Format:
         open: given a path and the user's encoding, the source that `read` takes.
     """
 
-    read: Callable[..., Iterable[Example | LeftOut | Note]]
+    read: Callable[..., Items]
     targets: Mapping[str, pa.DataType] = field(default_factory=dict)
     split_files: Callable[[Path], dict[str, Path]] = lambda _: {}
     has_columns: bool = False
@@ -52,39 +61,63 @@ class Format:
     open: Callable[[Path, str], Any] = lambda path, _: path
 
 
-def split_in(name: str) -> str | None:
-    """The split that a name such as captions_val2017.json speaks of, if it is just one."""
-    splits = _SPLITS.intersection(map(canonical_split, _WORD.findall(name)))
-    return splits.pop() if len(splits) == 1 else None
+def optional(name: str, *aliases: str) -> Column:
+    return Column(name, aliases, required=False)
 
 
-def split_folder(path: Path) -> Path | None:
-    """The folder, such as test/ in test/metadata.jsonl, that names the split of a file in it.
+def read_rows(
+    table: Table, columns: Sequence[Column], mapping: Mapping[str, str]
+) -> Iterator[tuple[Row, Example]]:
+    """Yield each row, with the `id` and `split` of its example if the table has them."""
+    first = None
+    for row in table.rows([*columns, optional("split")], mapping):
+        names: dict[str, str] = {}
+        for name in ("id", "split"):
+            if name in row.values:
+                names[name] = row.text(name)
+        first = names if first is None else first
+        # A JSON line that lacks its split would otherwise end up in train.
+        if names.keys() != first.keys():
+            raise row.error(f"only some rows have {min({*names} ^ {*first})!r}. Give it in all.")
+        yield row, names
 
-    People keep projects in ~/dev and ~/test too. So those names need more: to be spelled out in a
-    relative path, a Hugging Face `metadata` file, or another split's folder beside them. A folder
-    further up counts only if the other split's holds the same file.
+
+def table_format(
+    columns: Sequence[Column], example: Callable[[Row], Example | LeftOut], **targets: pa.DataType
+) -> Format:
+    """Return the format of tables in which each row is one example."""
+
+    def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | LeftOut]:
+        for row, names in read_rows(table, columns, mapping):
+            item = example(row)
+            yield item if isinstance(item, LeftOut) else item | names
+
+    return Format(read, targets, has_columns=True, open=open_table)
+
+
+def download_format(
+    read: Callable[[Any, Flaws], Items], targets: Mapping[str, pa.DataType] = {}, **options: Any
+) -> Format:
+    """Return the format of an official download, which may well have a few flawed records.
+
+    `read` takes the source and its `Flaws`, and reads each record in `with flaws:`.
     """
-    whole = Path(os.path.abspath(path))  # noqa: PTH100 (`resolve` would follow links)
-    for folder in whole.parents:
-        if (split := _folder_split(folder)) is None:
-            continue
-        inner = whole.relative_to(folder)
-        others = [
-            other for other in folder.parent.glob("*/") if _folder_split(other) not in (None, split)
-        ]
-        if any((other / inner).exists() for other in others):
-            return folder
-        if folder == whole.parent and (
-            not folder.name.lower().startswith(("dev", "test"))
-            or (path.parent.name == folder.name and not path.is_absolute())
-            or path.name.lower().startswith("metadata.")
-            or others
-        ):
-            return folder
-    return None
+
+    def read_and_report(source: Any, _: Mapping[str, str]) -> Items:
+        flaws = Flaws(str(source))
+        yield from read(source, flaws)
+        yield from flawed_records(flaws)
+
+    return Format(read_and_report, targets, **options)
 
 
-def _folder_split(folder: Path) -> str | None:
-    split = canonical_split(folder.name.rstrip("0123456789_-"))
-    return split if split in _SPLITS else None
+def flawed_records(flaws: Flaws) -> list[LeftOut]:
+    """Report the flaws, and return what an importer yields for them."""
+    return [LeftOut("their record is flawed")] * flaws.report()
+
+
+def split_in(name: str) -> str | None:
+    """Return the split in a name such as captions_val2017.json, if it has just one."""
+    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)
+    splits = SPLITS.intersection(map(canonical_split, words))
+    return splits.pop() if len(splits) == 1 else None

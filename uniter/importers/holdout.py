@@ -1,4 +1,4 @@
-"""Moving a fraction of the training examples to validation, with no photo on both sides.
+"""Moves a fraction of the training examples to validation, with no photo on both sides.
 
 Names are the nodes of a graph. Two are joined if they may be one photo, or share an example. Each
 connected group of examples goes to one side, by a hash of the first name that the table has for it,
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import xxhash
 from scipy.sparse import coo_array, csgraph, csr_array
 
-from uniter.data.image_keys import link_spellings, match_keys
+from uniter.data.image_keys import index_in, link_spellings, match_keys
 from uniter.data.store import FeatureStore
 
 logger = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def _choose_sides(
     links = [link_spellings(names), *([_link_copies(names, store)] if store else [])]
     # A photo goes by its first name, and a group by its first photo.
     photo_of = _first_connected(_graph(np.hstack(links), len(names)))
-    photos = photo_of[np.asarray(pc.index_in(written, names))]
+    photos = photo_of[index_in(written, names)]
     counts = np.asarray(pc.list_value_length(images))
     starts = counts.cumsum() - counts
     graph = _graph(np.stack([photos[starts].repeat(counts), photos]), len(names))
@@ -89,13 +89,13 @@ def _find_cut(firsts: np.ndarray, lasts: np.ndarray, fraction: float) -> int:
 def _link_copies(names: pa.Array, store: FeatureStore) -> np.ndarray:
     """Return [2, pairs], the places of names of identical photos or identical features."""
     rows = match_keys(names, store.keys, any_folder=True)
-    found = np.flatnonzero(rows >= 0)
+    matched = np.flatnonzero(rows >= 0)
     links = []
     for contents in store.checksums["features"], store.identities:
         _, firsts, copy_of = np.unique(
-            contents[rows[found]], return_index=True, return_inverse=True
+            contents[rows[matched]], return_index=True, return_inverse=True
         )
-        links.append(np.stack([found, found[firsts[copy_of]]]))
+        links.append(np.stack([matched, matched[firsts[copy_of]]]))
     return np.hstack(links)
 
 

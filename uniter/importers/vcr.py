@@ -1,7 +1,7 @@
-"""VCR, and any table with an image, a question, four answers and four rationales in each row."""
+"""Reads VCR, and any table with an image, a question, four answers and four rationales a row."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import lru_cache, partial
 from itertools import chain
 from pathlib import Path
@@ -9,11 +9,18 @@ from typing import Any
 
 import pyarrow as pa
 
+from uniter.data.annotations import read_object
 from uniter.data.tables import Column, Row, Table, open_table
 from uniter.errors import UniterError
-from uniter.importers.format import Example, Format, Note
-from uniter.importers.json_arrays import read_object
-from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, read_rows
+from uniter.importers.format import (
+    IMAGE_HEADINGS,
+    STRINGS,
+    Example,
+    Format,
+    Items,
+    optional,
+    read_rows,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -32,15 +39,15 @@ COLUMNS = [
     optional("id", "annot_id", "question_id"),
 ]
 LABELS = dict.fromkeys(["answer_label", "rationale_label"], pa.int8())
-TEXTS = dict.fromkeys(["answer_choices", "rationale_choices"], pa.list_(pa.string()))
+TEXTS = dict.fromkeys(["answer_choices", "rationale_choices"], STRINGS)
 
 
-def read(table: Table, mapping: Mapping[str, str]) -> Iterator[Example | Note]:
+def read(table: Table, mapping: Mapping[str, str]) -> Items:
     folder = table.path.parent if table.path else Path()
     # The questions about an image follow each other.
     true_boxes = lru_cache(1)(partial(_true_boxes, folder))
-    for row, given in read_rows(table, COLUMNS, mapping):
-        example = given | _texts(row) | _labels(row) | {"images": [row.single("image")] * 2}
+    for row, names in read_rows(table, COLUMNS, mapping):
+        example = names | _texts(row) | _labels(row) | {"images": [row.single("image")] * 2}
         if row.has("metadata_fn"):
             example["true_boxes"] = true_boxes(row.text("metadata_fn"))
             if example["true_boxes"] is None:
@@ -58,7 +65,7 @@ def _texts(row: Row) -> Example:
         return f"[person_{index}]" if has_token else objects[index]
 
     def text(name: str, value: Any) -> str:
-        """From plain text, or from a list of words and of lists of object indices."""
+        """Read plain text, or a list of words and of lists of object indices."""
         if isinstance(value, list):
             words = (map(tag, w) if isinstance(w, list) else str(w).split() for w in value)
             value = " ".join(chain.from_iterable(words))
@@ -77,7 +84,7 @@ def _texts(row: Row) -> Example:
 
 
 def _labels(row: Row) -> Example:
-    labels = {name: row.integer(name, most=CHOICES - 1) for name in LABELS if row.has(name)}
+    labels = {name: row.integer(name, maximum=CHOICES - 1) for name in LABELS if row.has(name)}
     if len(labels) == 1:
         raise row.error(f"only one of {' and '.join(LABELS)} is given. Give both, or neither.")
     return labels

@@ -1,10 +1,17 @@
-"""The one reader of users' tables, whatever the file's type and however it was saved."""
+"""Reads users' tables as rows, whatever the file's type and however it was saved."""
 
-from uniter.data.tables.columns import Column
-from uniter.data.tables.files import TABLE_SUFFIXES, open_table
-from uniter.data.tables.grids import HEADER_WITHIN_LINES
+import re
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+
+from uniter.data.tables.columnar import ArrayTable, ParquetTable
+from uniter.data.tables.grids import HEADER_WITHIN_LINES, DelimitedTable, Workbook
+from uniter.data.tables.json_tables import JsonArray, JsonDocument, JsonLines
 from uniter.data.tables.row import Row
-from uniter.data.tables.table import MAX_ROWS, Table
+from uniter.data.tables.table import MAX_ROWS, Column, Table
+from uniter.data.text_files import TextFile, read_text
+from uniter.errors import UniterError
 
 __all__ = [
     "HEADER_WITHIN_LINES",
@@ -15,3 +22,33 @@ __all__ = [
     "Table",
     "open_table",
 ]
+
+
+BINARY_TABLES: dict[str, Callable[[Path], Table]] = {
+    **dict.fromkeys([".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"], Workbook),
+    **dict.fromkeys([".parquet", ".pq"], ParquetTable),
+    ".npz": ArrayTable,
+}
+TABLE_SUFFIXES = {".csv", ".tsv", ".json", ".jsonl", ".ndjson", *BINARY_TABLES}
+
+
+def open_table(source: Table | Path | str, encoding: str = "utf-8") -> Table:
+    """Open a file of any type. `encoding` is for text that has no byte order mark."""
+    if isinstance(source, Table):
+        return source
+    path = Path(source)
+    # A pipe will not do, as a table may be read more than once.
+    if not path.is_file():
+        raise UniterError(f"{path} is not a file. Check the path.")
+    if kind := BINARY_TABLES.get(path.suffix.lower()):
+        return kind(path)
+    file, suffixes = TextFile(path, encoding), {suffix.lower() for suffix in path.suffixes[-2:]}
+    start = "".join(islice(filter(str.strip, read_text(*file)), 2)).lstrip()
+    if not start:
+        raise UniterError(f"{path} is empty. Check the path, or copy it again.")
+    if re.match(r"\[\s*[{\]]", start):
+        return JsonArray(file)
+    if start.startswith("{") and ".json" in suffixes:
+        return JsonDocument(file)
+    is_json = start.startswith("{") or suffixes & {".json", ".jsonl", ".ndjson"}
+    return JsonLines(file) if is_json else DelimitedTable(file)

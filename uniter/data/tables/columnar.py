@@ -1,4 +1,4 @@
-"""Tables that are stored column by column: Parquet files and NumPy's .npz."""
+"""Reads the tables that are stored column by column: Parquet files and NumPy's .npz."""
 
 import json
 import zipfile
@@ -12,17 +12,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from uniter.data.tables.columns import ColumnFinder
 from uniter.data.tables.row import is_empty
-from uniter.data.tables.table import Cells, Table, without_nulls
+from uniter.data.tables.table import Cells, ColumnFinder, Table, without_nulls
 from uniter.errors import UniterError
 
-ROWS_AT_ONCE = 1024
+ROWS_PER_READ = 1024
 
 
 class ColumnarTable(Table):
-    """Columns of one length, of which only the wanted ones are read. A subclass provides them."""
+    """A file of equally long columns, of which only the wanted ones are read."""
 
+    path: Path
     headings: list[str]
 
     @abstractmethod
@@ -45,11 +45,10 @@ class ColumnarTable(Table):
 
 
 class ParquetTable(ColumnarTable):
-    """As Hugging Face writes them too: an image is read by its path, and a class by its name."""
+    """A Parquet file. Hugging Face's images are read by their path, and its classes by name."""
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._path = path
         with self._open() as file:
             self._schema, self._length = file.schema_arrow, file.metadata.num_rows
         self.headings = self._schema.names
@@ -59,7 +58,7 @@ class ParquetTable(ColumnarTable):
         wanted = [f"{name}.path" if self._is_image(name) else name for name in headings]
         classes = list(map(self._class_names, headings))
         with self._open() as file:
-            for batch in file.iter_batches(ROWS_AT_ONCE, columns=wanted, use_threads=False):
+            for batch in file.iter_batches(ROWS_PER_READ, columns=wanted, use_threads=False):
                 columns = map(_as_python, map(batch.column, headings), classes)
                 yield from zip(*columns, strict=True)
 
@@ -79,7 +78,7 @@ class ParquetTable(ColumnarTable):
     @contextmanager
     def _open(self) -> Iterator[pq.ParquetFile]:
         try:
-            with pq.ParquetFile(self._path, page_checksum_verification=True) as file:
+            with pq.ParquetFile(self.path, page_checksum_verification=True) as file:
                 yield file
         except (pa.ArrowException, OSError, UnicodeDecodeError, KeyError) as error:
             raise UniterError(
@@ -89,7 +88,7 @@ class ParquetTable(ColumnarTable):
 
 def _as_python(column: pa.Array, classes: dict[int, str]) -> list[Any]:
     def named(value: Any) -> Any:
-        """The class -1, which has no name, stands for no label."""
+        """Name a class. The class -1, which stands for no label, becomes None."""
         return list(map(named, value)) if isinstance(value, list) else classes.get(value)
 
     if pa.types.is_timestamp(column.type):
@@ -107,7 +106,6 @@ class ArrayTable(ColumnarTable):
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
-        self._path = path
         try:
             with zipfile.ZipFile(path) as archive:
                 self.headings = [name.removesuffix(".npy") for name in archive.namelist()]
@@ -123,13 +121,13 @@ class ArrayTable(ColumnarTable):
 
     def _arrays(self, names: Sequence[str]) -> list[np.ndarray]:
         try:
-            with np.load(self._path, allow_pickle=False) as file:
+            with np.load(self.path, allow_pickle=False) as file:
                 arrays = [np.atleast_1d(file[name]) for name in names]
         except (ValueError, zipfile.BadZipFile) as error:
             raise UniterError(
                 f"{self} cannot be read ({error}). Save it with arrays of numbers or strings."
             ) from error
         if len(lengths := {len(a): name for name, a in zip(names, arrays, strict=True)}) > 1:
-            found = " and ".join(f"{length} in {name}" for length, name in lengths.items())
-            raise UniterError(f"{self} has {found}. Give every array one row for each example.")
+            sizes = " and ".join(f"{length} in {name}" for length, name in lengths.items())
+            raise UniterError(f"{self} has {sizes}. Give every array one row for each example.")
         return [array.astype(str) if array.dtype.kind == "S" else array for array in arrays]

@@ -1,4 +1,4 @@
-"""Tables whose header must be found among the rows: delimited text and spreadsheets."""
+"""Reads delimited text and spreadsheets, whose header must be found among the rows."""
 
 import csv
 import re
@@ -8,11 +8,10 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from uniter.data.delimited import DELIMITERS, read_records
-from uniter.data.tables.columns import ColumnFinder
+from uniter.data.tables.delimited import DELIMITERS, Records, read_records
 from uniter.data.tables.notation import is_number
 from uniter.data.tables.row import as_text, is_empty
-from uniter.data.tables.table import Cells, Table, cells_of_parts
+from uniter.data.tables.table import Cells, ColumnFinder, Table, cells_of_parts
 from uniter.data.text_files import TextFile, count_lines, read_lines
 from uniter.errors import UniterError
 
@@ -21,12 +20,9 @@ _TOTALS = re.compile(r"(grand )?totals?:?(\|[-+\d.,e\s]+)+", re.IGNORECASE)
 # Markdown's rules and fences, and the end mark of DOS.
 _DECORATION = re.compile(r"[-:=`\x1a]+")
 
-# Each row that is not empty, after its number.
-_Records = Iterator[tuple[int, list[Any]]]
-
 
 class Header(NamedTuple):
-    """`line` is its last, as a heading may be wrapped. A sheet has no `delimiter`."""
+    """A table's headings, with the last line that they take up. A sheet has no `delimiter`."""
 
     line: int
     headings: list[str]
@@ -34,9 +30,9 @@ class Header(NamedTuple):
 
 
 class HeadedTable(Table):
-    """Rows below a header, among which people also write what is no example."""
+    """A table with a header, below which people also write units, totals and the header again."""
 
-    def cells_below(self, header: Header, records: _Records, finder: ColumnFinder) -> Cells:
+    def cells_below(self, header: Header, records: Records, finder: ColumnFinder) -> Cells:
         start, headings, delimiter = header
         prefix = f"{self}, {self.unit} "
         positions = finder.positions(f"{prefix}{start}", headings).items()
@@ -44,7 +40,7 @@ class HeadedTable(Table):
         first = next((at for at, heading in enumerate(headings) if heading), 0)
         top = list(islice(records, HEADER_WITHIN_LINES))
         if top and (_is_decoration(top[0][1]) or (top[1:] and _are_units(top[0][1], top[1][1]))):
-            self.say_once(f"{prefix}{top.pop(0)[0]} is passed over as a part of the header.")
+            self.warn_once(f"{prefix}{top.pop(0)[0]} is passed over as a part of the header.")
         # An empty cell beyond the header may come from a stray delimiter, unless every row has it.
         lengths = {len(cells) for _, cells in top}
         is_padded = len(lengths) == 1 and max(lengths) > len(headings)
@@ -65,7 +61,7 @@ class HeadedTable(Table):
                 # Files that were joined may order their columns differently.
                 positions = finder.positions(place, _texts(cells)).items()
             elif "" in cells and "" in cells[first:width] and _are_totals(cells):
-                self.say_once(f"{place} is passed over as a row of totals.")
+                self.warn_once(f"{place} is passed over as a row of totals.")
                 cells = headings
             else:
                 yield place, number, {name: cells[at] for name, at in positions}
@@ -75,11 +71,11 @@ class HeadedTable(Table):
 
 
 def _best_header(candidates: Iterable[Header], finder: ColumnFinder) -> Header:
-    """The first of those with the most required columns."""
+    """Return the first of the candidates that have the most required columns."""
 
     def score(header: Header) -> tuple[float, ...]:
         width = sum(map(bool, header.headings))
-        return finder.found(header.headings), width > 1, -header.line, width
+        return finder.coverage(header.headings), width > 1, -header.line, width
 
     return max(candidates, key=score, default=Header(1, []))
 
@@ -101,7 +97,7 @@ def _is_decoration(cells: list[Any]) -> bool:
 
 
 def _are_units(cells: list[Any], below: list[Any]) -> bool:
-    """Units are words above numbers, with nothing above the texts."""
+    """Tell whether a row holds units: words above numbers, and nothing above the texts."""
     pairs = list(zip(_texts(cells), _texts(below), strict=False))
     has_gap = any(under and not cell for cell, under in pairs)
     return has_gap and all(is_number(under) > is_number(cell) for cell, under in pairs if cell)
@@ -115,7 +111,7 @@ def _are_totals(cells: list[Any]) -> bool:
 
 
 class DelimitedTable(HeadedTable):
-    """CSV, TSV and their kin. The header decides the delimiter."""
+    """A CSV file, a TSV file or the like, whose header decides the delimiter."""
 
     unit = "line"
 
@@ -126,7 +122,7 @@ class DelimitedTable(HeadedTable):
     def cells(self, finder: ColumnFinder) -> Cells:
         lines = read_lines(*self._file)
         top = list(islice(lines, HEADER_WITHIN_LINES))
-        header = _best_header(_headers([line for _, line in top]), finder)
+        header = _best_header(_candidate_headers([line for _, line in top]), finder)
         if "\0" in "".join(header.headings):
             raise UniterError(
                 f"{self}, line {header.line}: this is not plain text, as it has NUL characters. "
@@ -137,12 +133,12 @@ class DelimitedTable(HeadedTable):
         return self.cells_below(header, records, finder)
 
     def is_longer_than(self, rows: int) -> bool:
-        """Every line below the first counts, as that is quick."""
-        return count_lines(*self._file, most=rows + 1) > rows + 1
+        """Count every line below the first as a row, as that is quick."""
+        return count_lines(*self._file, rows + 1) > rows + 1
 
 
-def _headers(lines: list[str]) -> Iterator[Header]:
-    """Each way in which a header could start on one of these lines."""
+def _candidate_headers(lines: list[str]) -> Iterator[Header]:
+    """Yield each way in which a header could start on one of these lines."""
     for at, line in enumerate(lines):
         for delimiter in DELIMITERS if line.strip() else ():
             reader = csv.reader([line[: csv.field_size_limit()]], delimiter=delimiter)
@@ -155,7 +151,7 @@ def _headers(lines: list[str]) -> Iterator[Header]:
 
 
 class GridTable(HeadedTable):
-    """Rows of cells in memory, such as a sheet's."""
+    """A table whose cells are in memory, such as one sheet of a workbook."""
 
     def __init__(self, name: str, grid: list[list[Any]]) -> None:
         super().__init__(name)
@@ -208,9 +204,9 @@ class Workbook(Table):
         headings = {name: sheet.header(finder).headings for name, sheet in self._sheets.items()}
         names = [name for name in headings if finder.accepts(headings[name])]
         # If none will do, the nearest explains what it lacks.
-        names = names or [max(headings, key=lambda name: finder.found(headings[name]))]
+        names = names or [max(headings, key=lambda name: finder.coverage(headings[name]))]
         if others := [name for name in headings if name not in names]:
-            self.say_once(f"{self}: the sheets {others} lack the columns, and are not read.")
+            self.warn_once(f"{self}: the sheets {others} lack the columns, and are not read.")
         return cells_of_parts(self.name, "sheets", {n: self._sheets[n] for n in names}, finder)
 
     def is_longer_than(self, rows: int) -> bool:
@@ -218,7 +214,7 @@ class Workbook(Table):
 
 
 def _grid(sheet: Any, merges: bool) -> list[list[Any]]:
-    """A sheet's cells from A1. One that is merged over several rows stands in each of them."""
+    """Return a sheet's cells from A1. A cell that is merged over rows stands in each of them."""
     grid = sheet.to_python(skip_empty_area=False, preserve_errors=True)
     for (top, left), (bottom, _) in sheet.merged_cell_ranges if merges else []:
         for row in grid[top + 1 : bottom + 1]:

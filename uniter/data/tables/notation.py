@@ -1,4 +1,4 @@
-"""How a table writes numbers and lists, for the cells that cannot be read alone."""
+"""Works out how a table writes numbers and lists, for cells that cannot be read alone."""
 
 import re
 from collections import defaultdict
@@ -26,7 +26,7 @@ _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}(?P<mark>[.,])\d{3}")
 
 
 class Notation:
-    """Looks at the other rows, and only once a cell needs it.
+    """A table's decimal marks and list separators, read from all rows once a cell needs them.
 
     Args:
         read: gives the cells of all rows anew.
@@ -59,7 +59,7 @@ class Notation:
         raise ValueError("Write a finite number such as -1234.5, with no unit.")
 
     def separators(self, name: str) -> set[str]:
-        """What separates items in a column's cells: in each, the first of `LIST_SEPARATORS`."""
+        """Return the separators that a column's cells use, as `separator_in` finds them."""
         if name not in self._separators:
             cells = (row.get(name) for row in self._read())
             texts = (cell for cell in cells if isinstance(cell, str) and cell[:1] not in "[{")
@@ -68,18 +68,18 @@ class Notation:
 
     @cached_property
     def _decimal_marks(self) -> dict[str, set[str]]:
-        """For each column of numbers, the marks of those that can be read in one way only."""
-        found, texts = defaultdict[str, set[str]](set), set()
+        """Return, for each column of numbers, the decimal marks of its unambiguous cells."""
+        marks_of, texts = defaultdict[str, set[str]](set), set()
         for row in self._read():
             for name, cell in row.items():
                 text = _plain_number(cell.strip()) if isinstance(cell, str) else ""
                 if not (marks := _MARKS.fullmatch(text)):
                     texts.add(name)
                 elif not _AMBIGUOUS.fullmatch(text):
-                    found[name].update(
+                    marks_of[name].update(
                         marks["decimal"] or {".": ",", ",": "."}.get(marks["group"], "")
                     )
-        return {name: marks for name, marks in found.items() if name not in texts}
+        return {name: marks for name, marks in marks_of.items() if name not in texts}
 
 
 def is_number(text: str) -> bool:
@@ -87,11 +87,12 @@ def is_number(text: str) -> bool:
 
 
 def separator_in(text: str) -> str:
+    """Return the first of `LIST_SEPARATORS` that the text has outside brackets, or ""."""
     return next((mark for mark in LIST_SEPARATORS if mark in text and mark in _masked(text)), "")
 
 
 def split_list(text: str) -> list[str]:
-    """Cut at the first of `LIST_SEPARATORS` that the text has, but not inside brackets."""
+    """Split a text at its separator, but not inside brackets."""
     if not (separator := separator_in(text)):
         return [text]
     items, start = [], 0
@@ -102,7 +103,7 @@ def split_list(text: str) -> list[str]:
 
 
 def unbracketed(text: str) -> str:
-    """The inside of [a, b], (a, b) or {a, b}. Any other text stays as it is."""
+    """Return the inside of [a, b], (a, b) or {a, b}. Any other text stays as it is."""
     return text[1:-1].strip() if _IN_BRACKETS.fullmatch(text) else text
 
 

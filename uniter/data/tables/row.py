@@ -1,4 +1,4 @@
-"""A table's row, whose values are checked as they are read."""
+"""Reads a row's cells as texts, numbers and lists, and names the row if they are not."""
 
 import ast
 import json
@@ -21,6 +21,7 @@ _LOOKS_NESTED = re.compile(r"""\[\s*\]|\[[\s[{]*["'].*["'}\]]\s*\]|\{\s*["'].*:.
 _QUOTED = re.compile(r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")(?P<gap>\s*(?=['"]))?""")
 # Where an object holds its text: in Label Studio, VizWiz, COCO and Hugging Face's images.
 _TEXT_KEYS = ("choices", "answer", "caption", "raw", "text", "label", "labels", "path")
+_NO_OTHER_ROWS = Notation()
 
 
 class Row:
@@ -32,10 +33,10 @@ class Row:
     """
 
     def __init__(
-        self, place: str, values: dict[str, Any], line: int = 0, notation: Notation | None = None
+        self, place: str, values: dict[str, Any], line: int = 0, notation: Notation = _NO_OTHER_ROWS
     ) -> None:
         self.place, self.values, self.line = place, values, line
-        self._notation = notation or _NO_OTHER_ROWS
+        self._notation = notation
 
     def __getitem__(self, name: str) -> Any:
         if name not in self.values:
@@ -56,14 +57,14 @@ class Row:
         return isinstance(value, list) or bool(_STARTS_A_LIST.match(str(value).lstrip()))
 
     def is_nested(self, name: str) -> bool:
-        """Whether the cell holds an object or a list of texts, perhaps written out as text."""
+        """Tell whether the cell holds an object or a list of texts, perhaps written out as text."""
         value = self[name]
         if isinstance(value, str):
             return bool(_LOOKS_NESTED.fullmatch(value.strip()))
         return isinstance(value, list | dict)
 
     def plain(self, name: str) -> str:
-        """The cell's text if one glance shows that it is just that, as nearly all are. Else ""."""
+        """Return the cell's text if it needs no parsing or checking, as is usual. Else ""."""
         if type(value := self.values.get(name)) is int:
             return str(value)
         text = value.strip() if type(value) is str else ""
@@ -73,7 +74,7 @@ class Row:
         return self.plain(name) or self.checked_text(name, self[name])
 
     def single(self, name: str) -> str:
-        """A name or label, which an annotation tool may have wrapped in a list or an object."""
+        """Return a name or label, which an annotation tool may wrap in a list or an object."""
         if plain := self.plain(name):
             return plain
         value = text = as_text(self[name])
@@ -96,22 +97,22 @@ class Row:
     def number(self, name: str) -> float:
         return self._number(name, self[name])
 
-    def integer(self, name: str, least: int = 0, most: int = 2**31 - 1) -> int:
+    def integer(self, name: str, minimum: int = 0, maximum: int = 2**31 - 1) -> int:
         number = self.number(name)
-        if not (number.is_integer() and least <= number <= most):
+        if not (number.is_integer() and minimum <= number <= maximum):
             raise self.error(
-                f"the {name} is {self[name]}. Give a whole number from {least} to {most:,}."
+                f"the {name} is {self[name]}. Give a whole number from {minimum} to {maximum:,}."
             )
         return int(number)
 
     def choice[Value](self, name: str, spellings: Mapping[str, Value]) -> Value:
-        """The meaning of one of the lowercase `spellings`, written in any case."""
+        """Look the cell up in `spellings`, whose keys are lowercase, whatever its case."""
         if (text := self.single(name)).lower() not in spellings:
             raise self.error(f"the {name} is {text!r}. Write one of {', '.join(spellings)}.")
         return spellings[text.lower()]
 
     def items(self, name: str) -> list[Any]:
-        """A list, which a cell holds as JSON or Python write it, or with `|` between its items."""
+        """Return a list, written as in JSON or Python, or with `|` between its items."""
         value = as_text(self[name])
         if isinstance(value, str):
             if not (self.is_list(name) or self.is_nested(name)):
@@ -126,7 +127,7 @@ class Row:
         return self.checked_texts(f"item in {name}", self.items(name))
 
     def tags(self, name: str) -> list[str]:
-        """Like `texts`, but commas and the like separate the items too, if the column agrees."""
+        """Return `texts`, but split at commas and the like too, if the whole column does so."""
         text = as_text(self[name])
         if not isinstance(text, str) or self.is_list(name) or self.is_nested(name):
             return self.texts(name)
@@ -147,7 +148,7 @@ class Row:
         return self.checked_texts(name, split_list(text))
 
     def numbers(self, name: str, count: int) -> list[float]:
-        """A list of `count` numbers, which may also be written (1, 2), 1;2 or [1 2]."""
+        """Return `count` numbers, which may also be written (1, 2), 1;2 or [1 2]."""
         if isinstance(text := self[name], str) and _parsed(text) is None:
             text = unbracketed(text.strip())
             items = split_list(text) if separator_in(text) else text.split()
@@ -169,7 +170,7 @@ class Row:
         return text
 
     def checked_texts(self, name: str, items: list[Any]) -> list[str]:
-        """An item may be an object, with its text or texts under one of the usual keys."""
+        """Return the items as texts. An item may be an object with its text under a usual key."""
         texts = []
         for item in items:
             keys = [key for key in _TEXT_KEYS if key in item] if isinstance(item, dict) else []
@@ -202,11 +203,8 @@ class Row:
         return number
 
 
-_NO_OTHER_ROWS = Notation()
-
-
 def as_text(value: Any) -> Any:
-    """A value as a CSV cell would hold it. Other values, such as lists, stay as they are."""
+    """Return a value as a CSV cell would hold it. Other values, such as lists, stay as they are."""
     if isinstance(value, str):
         return value.strip()
     if isinstance(value, float | Decimal):
@@ -229,7 +227,7 @@ def is_empty(cells: Iterable[Any]) -> bool:
 
 
 def _parsed(text: str) -> Any:
-    """A list or object from JSON, or as Python and NumPy print it. Otherwise None."""
+    """Parse JSON, or a list or dict as Python and NumPy print it. Return None if that fails."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     # Python would read NumPy's ['a' 'b'] as ['ab'], and SQL's ['it''s'] as ['its'].

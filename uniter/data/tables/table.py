@@ -1,14 +1,16 @@
-"""What every source of rows provides."""
+"""Defines a table as a source of rows, and finds the wanted columns among its headings."""
 
 import logging
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from uniter.data.examples import canonical_split
-from uniter.data.tables.columns import Column, ColumnFinder
 from uniter.data.tables.notation import Notation
 from uniter.data.tables.row import Row
 from uniter.errors import UniterError
@@ -20,6 +22,87 @@ MAX_ROWS = 10_000_000
 
 # For each row: its place for errors, its number from 1, and its cells by column name.
 Cells = Iterator[tuple[str, int, dict[str, Any]]]
+
+
+@dataclass(frozen=True)
+class Column:
+    """A wanted column. In a file, its heading is `name`, or failing that one of the `aliases`.
+
+    A name with `*` in it stands for all the headings that it fits, each under its own name.
+    """
+
+    name: str
+    aliases: tuple[str, ...] = ()
+    required: bool = True
+
+
+class ColumnFinder:
+    """Finds the wanted columns among a table's headings, ignoring case, spaces and punctuation."""
+
+    def __init__(self, columns: Sequence[Column], mapping: Mapping[str, str]) -> None:
+        self.required = {column.name for column in columns if column.required}
+        names = [column.name for column in columns]
+        self.optional = set(names) - self.required
+        if unknown := sorted(mapping.keys() - names):
+            raise UniterError(f"There is no column {unknown[0]!r} to map. Choose from {names}.")
+        claimed = set(map(_normalized, mapping.values()))
+        self.wanted: dict[str, Column] = {}
+        for column in columns:
+            if heading := mapping.get(column.name):
+                self.wanted[column.name] = Column(heading)
+            elif column.required or not (column.name in mapping or column.name in claimed):
+                aliases = tuple(
+                    alias for alias in column.aliases if _normalized(alias) not in claimed
+                )
+                self.wanted[column.name] = replace(column, aliases=aliases)
+
+    def coverage(self, headings: Sequence[str]) -> float:
+        """Return the share of the required columns that is there, or of all if none is required."""
+        columns = [c for c in self.wanted.values() if c.required] or self.wanted.values()
+        return sum(bool(_matching_positions(column, headings)) for column in columns) / len(columns)
+
+    def accepts(self, headings: Sequence[str]) -> bool:
+        return self.coverage(headings) == 1 if self.required else self.coverage(headings) > 0
+
+    def positions(self, place: str, headings: Sequence[str]) -> dict[str, int]:
+        """Return the position of each wanted column. `place` names the header in an error."""
+        positions: dict[str, int] = {}
+        for name, column in self.wanted.items():
+            matches = _matching_positions(column, headings)
+            if matches and "*" in column.name:
+                positions |= {headings[at]: at for at in matches}
+            elif len(matches) == 1:
+                positions[name] = matches[0]
+            elif matches or column.required:
+                shown = [headings[at] for at in matches] or list(headings[:20])
+                problem = "several columns could be" if matches else "no column is headed"
+                raise UniterError(
+                    f"{place}: {problem} {column.name!r}: found {shown}. "
+                    f"Head one column so, or choose one with --column {name}=HEADING."
+                )
+        return positions
+
+
+def _normalized(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.casefold())
+
+
+def _natural_order(heading: str) -> list[str | int]:
+    """Sort x2 before x10, so that files which order their columns differently read alike."""
+    parts = re.split(r"(\d+)", heading.casefold())
+    return [int(part) if at % 2 else part for at, part in enumerate(parts)]
+
+
+def _matching_positions(column: Column, headings: Sequence[str]) -> list[int]:
+    if "*" in column.name:
+        pattern = column.name.casefold()
+        matches = (i for i, text in enumerate(headings) if fnmatchcase(text.casefold(), pattern))
+        return sorted(matches, key=lambda at: _natural_order(headings[at]))
+    plain = list(map(_normalized, headings))
+    for names in ({_normalized(column.name)}, set(map(_normalized, column.aliases))):
+        if positions := [at for at, heading in enumerate(plain) if heading in names]:
+            return positions
+    return []
 
 
 class Table(ABC):
@@ -36,7 +119,7 @@ class Table(ABC):
     def __init__(self, name: Path | str) -> None:
         self.name, self.rows_read = str(name), 0
         self.path = name if isinstance(name, Path) else None
-        self._said: set[str] = set()
+        self._warnings: set[str] = set()
 
     def __str__(self) -> str:
         return self.name
@@ -56,22 +139,24 @@ class Table(ABC):
             yield Row(place, cells, line, notation)
         self.rows_read = count
 
-    def check_size(self, most: int = MAX_ROWS) -> None:
+    def check_size(self, max_rows: int = MAX_ROWS) -> None:
         """Refuse a table that is too long, without reading its rows."""
-        if self.is_longer_than(most):
-            raise UniterError(f"{self} has over {most:,} rows. Split it.")
+        if self.is_longer_than(max_rows):
+            raise UniterError(f"{self} has over {max_rows:,} rows. Split it.")
 
-    def say_once(self, message: str) -> None:
+    def warn_once(self, message: str) -> None:
         """Tell the user what is not read, however often the table is."""
-        if message not in self._said:
-            self._said.add(message)
+        if message not in self._warnings:
+            self._warnings.add(message)
             logger.warning("%s", message)
 
     @abstractmethod
-    def cells(self, finder: ColumnFinder) -> Cells: ...
+    def cells(self, finder: ColumnFinder) -> Cells:
+        """Yield the wanted cells of each row that is not empty."""
 
     @abstractmethod
-    def is_longer_than(self, rows: int) -> bool: ...
+    def is_longer_than(self, rows: int) -> bool:
+        """Tell quickly whether the table has more rows than this."""
 
 
 def cells_of_parts(name: str, kind: str, parts: Mapping[str, Table], finder: ColumnFinder) -> Cells:

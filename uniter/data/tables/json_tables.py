@@ -1,4 +1,4 @@
-"""Tables in which each row is an object with its own keys: JSON Lines and JSON arrays."""
+"""Reads the tables in which each row is an object with its own keys: JSON and JSON Lines."""
 
 import json
 import re
@@ -9,9 +9,8 @@ from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
-from uniter.data.tables.columns import ColumnFinder
 from uniter.data.tables.row import is_empty
-from uniter.data.tables.table import Cells, Table, cells_of_parts, without_nulls
+from uniter.data.tables.table import Cells, ColumnFinder, Table, cells_of_parts, without_nulls
 from uniter.data.text_files import (
     TextFile,
     count_lines,
@@ -30,11 +29,11 @@ _STRING_OR_NOT_JSON = re.compile("|".join([_STRING, *_NOT_JSON]))
 
 
 class ObjectTable(Table):
-    """Rows that are dicts. A subclass provides them."""
+    """A table whose rows are dicts."""
 
     @abstractmethod
     def objects(self) -> Iterator[tuple[int, Any]]:
-        """Yield each row after its number."""
+        """Yield each row's number and object."""
 
     def cells(self, finder: ColumnFinder) -> Cells:
         known: dict[tuple[str, ...], list[tuple[str, str]]] = {}
@@ -46,14 +45,13 @@ class ObjectTable(Table):
                 continue
             if (keys := tuple(row)) not in known:
                 known[keys] = [(n, keys[at]) for n, at in finder.positions(place, keys).items()]
-            yield (
-                place,
-                number,
-                without_nulls({name: row[key] for name, key in known[keys]}, finder),
-            )
+            cells = {name: row[key] for name, key in known[keys]}
+            yield place, number, without_nulls(cells, finder)
 
 
 class JsonLines(ObjectTable):
+    """A file with one JSON object on each line."""
+
     unit = "line"
 
     def __init__(self, file: TextFile) -> None:
@@ -72,7 +70,7 @@ class JsonLines(ObjectTable):
                     raise line_error(self._file.path, number, f"{problem}. {remedy}") from error
 
     def is_longer_than(self, rows: int) -> bool:
-        return count_lines(*self._file, most=rows) > rows
+        return count_lines(*self._file, rows) > rows
 
 
 class JsonArray(ObjectTable):
@@ -89,7 +87,7 @@ class JsonArray(ObjectTable):
             yield from enumerate(ijson.items(file, self._prefix), 1)
 
     def is_longer_than(self, rows: int) -> bool:
-        """Counts how often the first row's keys stand in the text, as parsing takes long."""
+        """Count how often the first row's keys stand in the text, as parsing takes long."""
         _, first = next(self.objects(), (0, None))
         keys = [f'"{key}"' for key in first][:3] if isinstance(first, dict) else []
         counts = [0] * len(keys)
@@ -99,7 +97,7 @@ class JsonArray(ObjectTable):
 
 
 class ObjectList(ObjectTable):
-    """Rows that are in memory."""
+    """A table whose rows are a list of dicts in memory."""
 
     def __init__(self, name: str, rows: list[Any]) -> None:
         super().__init__(name)
@@ -124,7 +122,7 @@ class JsonDocument(JsonLines):
             rows = _rows_in(json.loads("".join(read_text(*self._file))), finder)
             return ObjectList(self.name, rows).cells(finder)
         if not lists:  # The nearest explains what it lacks.
-            key = max(headings, key=lambda key: finder.found([*headings[key]]))
+            key = max(headings, key=lambda key: finder.coverage([*headings[key]]))
             lists = {key: JsonArray(self._file, key)}
         is_coco = "annotations" in lists and "file_name" in headings.get("images", ())
         if is_coco and "image" in finder.wanted and "image_id" in finder.wanted["image"].aliases:
@@ -146,7 +144,7 @@ class JsonDocument(JsonLines):
 
     @cached_property
     def _outline(self) -> tuple[list[str], dict[str, set[str]]] | None:
-        """The object's keys, and those of the objects in each of its lists. None for JSON Lines."""
+        """Return the object's keys and those in each of its lists, or None for JSON Lines."""
         import ijson
 
         keys, headings, documents = [], defaultdict(set), 0
@@ -162,7 +160,7 @@ class JsonDocument(JsonLines):
 
 
 def _rows_in(document: dict[str, Any], finder: ColumnFinder) -> list[Any]:
-    """The rows of an object as pandas writes them: by column, by row, or split. Or it is one."""
+    """Return the rows of one of pandas' layouts (split, index, columns), or the object itself."""
     match document:
         case {"columns": [str(), *_] as headings, "data": [list(), *_] as rows} if all(
             isinstance(row, list) and len(row) == len(headings) for row in rows
@@ -170,7 +168,7 @@ def _rows_in(document: dict[str, Any], finder: ColumnFinder) -> list[Any]:
             return [dict(zip(map(str, headings), row, strict=True)) for row in rows]
     values = list(document.values())
     kinds = set(map(type, values))
-    if kinds == {dict} and not finder.accepts(list(document)) and finder.found(list(values[0])):
+    if kinds == {dict} and not finder.accepts(list(document)) and finder.coverage(list(values[0])):
         return values
     if kinds == {list} and len(set(map(len, values))) == 1 and values[0]:
         return [dict(zip(document, row, strict=True)) for row in zip(*values, strict=True)]
@@ -180,6 +178,8 @@ def _rows_in(document: dict[str, Any], finder: ColumnFinder) -> list[Any]:
 
 
 def _open_for_ijson(file: TextFile) -> AbstractContextManager[Any]:
+    """Open a file for ijson, with the NaN and Infinity that Python writes turned into JSON."""
+
     def mended(text: str) -> str:
         if not any(word in text for word in _NOT_JSON):
             return text

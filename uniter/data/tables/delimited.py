@@ -1,19 +1,21 @@
-"""Splitting lines into cells, under the quoting habits of each delimiter."""
+"""Splits lines into cells, under the quoting habits of each delimiter."""
 
 import csv
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from uniter.data.text_files import MAX_LINE_LENGTH, Lines, line_error
 from uniter.errors import UniterError
 
 DELIMITERS = "\t,;|"
 
-_Records = Iterator[tuple[int, list[str]]]
+# The number and the cells of each row that is not empty.
+Records = Iterator[tuple[int, list[Any]]]
 
 
-def read_records(path: Path, lines: Lines, delimiter: str, width: int) -> _Records:
+def read_records(path: Path, lines: Lines, delimiter: str, width: int) -> Records:
     """Yield the first line's number and the trimmed cells of each record that is not empty.
 
     `width` is the number of cells that a record should have. The caller checks it.
@@ -27,7 +29,7 @@ def read_records(path: Path, lines: Lines, delimiter: str, width: int) -> _Recor
             yield number, cells
 
 
-def _quoted_records(path: Path, lines: Lines, delimiter: str) -> _Records:
+def _quoted_records(path: Path, lines: Lines, delimiter: str) -> Records:
     start = 0
 
     def texts() -> Iterator[str]:
@@ -44,10 +46,11 @@ def _quoted_records(path: Path, lines: Lines, delimiter: str) -> _Records:
         raise _bad_quotes(path, start) from error
 
 
-def _loosely_quoted_records(path: Path, lines: Lines, delimiter: str, width: int) -> _Records:
-    """Spreadsheets quote tab-separated cells as in CSV, and scripts write quotes as plain text.
+def _loosely_quoted_records(path: Path, lines: Lines, delimiter: str, width: int) -> Records:
+    """Split lines in which a quote may be plain text.
 
-    So an open quote runs on to the next line, unless both lines are whole rows.
+    Spreadsheets quote tab-separated cells as in CSV, and scripts do not. So an open quote
+    runs on to the next line, unless both lines are whole rows.
     """
 
     def whole(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""One import of ready features: stream the sources into a feature store."""
+"""Streams region features that were extracted elsewhere into a feature store."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -11,23 +11,15 @@ import numpy as np
 import pyarrow.parquet as pq
 from tqdm import tqdm
 
+from uniter.data.annotations import MAX_FLAWS, Flaws, SourceError
 from uniter.data.store import Manifest, Regions, StoreWriter
 from uniter.data.store.format import DTYPES, checksum, finished_shards, index_path
 from uniter.errors import UniterError
 from uniter.importers.databases import decoding
-from uniter.importers.features.bottom_up_tsv import open_tsv
-from uniter.importers.features.img_db import open_img_db
-from uniter.importers.features.npz import open_npz
-from uniter.importers.features.source import FeatureFormat, Image
-from uniter.importers.flaws import MAX_FLAWS, Flaws, SourceError
+from uniter.importers.feature_formats import FEATURE_FORMATS, EncodedImage
 
-FEATURE_FORMATS: dict[str, FeatureFormat] = {
-    "img-db": open_img_db,
-    "npz": open_npz,
-    "bottom-up-tsv": open_tsv,
-}
 # How many of a source's first records decide its layout.
-HEAD = MAX_FLAWS + 1
+HEAD_RECORDS = MAX_FLAWS + 1
 
 
 @dataclass
@@ -67,14 +59,14 @@ def import_features(
             path: stack.enter_context(FEATURE_FORMATS[format](path))
             for path in dict.fromkeys(map(Path, paths))
         }
-        heads = {path: list(islice(source.images, HEAD)) for path, source in opened.items()}
+        heads = {path: list(islice(images, HEAD_RECORDS)) for path, (images, _) in opened.items()}
         manifests = {path: _usual_manifest(path, head) for path, head in heads.items()}
         importer = _Importer(stack.enter_context(StoreWriter(out, next(iter(manifests.values())))))
         for path, manifest in manifests.items():
             importer.check_fits(str(path), manifest)
-        for path, source in opened.items():
-            images = chain(heads.pop(path), source.images)
-            with tqdm(images, path.name, source.total, disable=None, unit=" images") as progress:
+        for path, (rest, total) in opened.items():
+            images = chain(heads.pop(path), rest)
+            with tqdm(images, path.name, total, disable=None, unit=" images") as progress:
                 importer.add_all(path, progress)
     return importer.summary
 
@@ -97,14 +89,14 @@ class _Importer:
 
     def check_fits(self, place: str, manifest: Manifest) -> None:
         writer = self._writer
-        for field, found in manifest:
-            if found != (stored := getattr(writer.manifest, field)):
+        for field, value in manifest:
+            if value != (stored := getattr(writer.manifest, field)):
                 raise UniterError(
-                    f"{place} has {field} {found}, but {writer.folder} has {stored}. "
+                    f"{place} has {field} {value}, but {writer.folder} has {stored}. "
                     "Import it into another folder; or, if it is cut off, copy it again."
                 )
 
-    def add_all(self, path: Path, images: Iterable[Image]) -> None:
+    def add_all(self, path: Path, images: Iterable[EncodedImage]) -> None:
         flaws, manifest = Flaws(path), self._writer.manifest
         for image in images:
             # Another kind of boxes is no flaw of one record.
@@ -113,29 +105,29 @@ class _Importer:
                 self._add(path, image)
         self.summary.flawed += flaws.report()
 
-    def _add(self, path: Path, image: Image) -> None:
+    def _add(self, path: Path, image: EncodedImage) -> None:
         with decoding(image.place):
             regions = image.decode()
-            manifest, found = _manifest(image, regions), _checksums(regions)
+            manifest, checksums = _manifest(image, regions), _checksums(regions)
         self.check_fits(image.place, manifest)
         stored, met_in = self._stored.get(image.key), self._sources.get(image.key)
         if stored is None:
             with decoding(image.place):
                 self._writer.add(image.key, regions)
-            self._stored[image.key] = found
+            self._stored[image.key] = checksums
             self.summary.imported += 1
-        elif found.boxes != stored.boxes:
+        elif checksums.boxes != stored.boxes:
             if met_in == path:
                 raise UniterError(f"{image.place} repeats {image.key!r}, with other boxes.")
             raise self._other_image(image, "boxes")
         # An image that a download has twice was extracted twice, and may be rounded otherwise.
-        elif found.features != stored.features and not met_in:
+        elif checksums.features != stored.features and not met_in:
             raise self._other_image(image, "features")
         else:
             self.summary.already_stored += 1
         self._sources.setdefault(image.key, path)
 
-    def _other_image(self, image: Image, arrays: str) -> SourceError:
+    def _other_image(self, image: EncodedImage, arrays: str) -> SourceError:
         return SourceError(
             f"{image.place}: {self._writer.folder} already has an image {image.key!r}, "
             f"with other {arrays}. Import each set of features into its own folder."
@@ -155,7 +147,7 @@ def _checksums(regions: Regions) -> _Checksums:
     return _Checksums(*map(checksum, arrays))
 
 
-def _usual_manifest(path: Path, head: list[Image]) -> Manifest:
+def _usual_manifest(path: Path, head: list[EncodedImage]) -> Manifest:
     """Find what most of a source's first images agree on, as any one of them may be cut off."""
     if not head:
         raise UniterError(f"{path} holds no images. Check it, or leave it out.")
@@ -171,7 +163,7 @@ def _usual_manifest(path: Path, head: list[Image]) -> Manifest:
     return max(manifests, key=lambda m: (manifests.count(m), m.feature_size, m.num_classes))
 
 
-def _manifest(image: Image, regions: Regions) -> Manifest:
+def _manifest(image: EncodedImage, regions: Regions) -> Manifest:
     return Manifest(
         detector={"name": "bottom-up-attention"},
         settings=image.settings,
