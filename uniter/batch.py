@@ -25,7 +25,7 @@ class Capacity(NamedTuple):
 
     @classmethod
     def holding(cls, text_lengths: np.ndarray, region_counts: np.ndarray) -> Self:
-        """The least capacity that holds these sequences and leaves no tensor empty."""
+        """Return the smallest capacity that holds these sequences and leaves no tensor empty."""
         text, regions = text_lengths.sum(), region_counts.sum()
         longest = text_lengths.max(initial=0), region_counts.max(initial=0)
         sizes = (text + regions, text, regions, len(text_lengths), *longest)
@@ -49,7 +49,7 @@ class Segments:
     real: int = field(compare=False)
 
     def trimmed(self, multiple: int) -> Self:
-        """With only the padding that brings the rows to a multiple of this."""
+        """Drop the padding, except what rounds the rows up to a multiple of `multiple`."""
         rows = -(-self.lengths[: self.real].sum() // multiple) * multiple
         lengths = np.diff(np.cumsum(self.lengths).clip(max=rows), prepend=0)
         return replace(self, offsets=self.offsets.clamp(max=rows), lengths=lengths)
@@ -57,7 +57,7 @@ class Segments:
 
 @dataclass(frozen=True)
 class Layout:
-    """Where each sequence lies in a pack. Unused sequence slots have length 0.
+    """The place of each sequence in a pack. Unused sequence slots have length 0.
 
     Attributes:
         starts, text_lengths, region_counts: [sequences]. A sequence's CLS is at its start.
@@ -98,16 +98,16 @@ class Layout:
         )
 
     def text(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, H] -> [sequences, longest_text, H], and the mask of its real rows."""
+        """Gather the text [sequences, longest_text, H] from [tokens, H], with its mask."""
         return _spans(states, self.starts, self.text_lengths, self.capacity.longest_text)
 
     def sequences(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, H] -> [sequences, longest, H], and the mask of its real rows."""
+        """Gather whole sequences [sequences, longest, H] from [tokens, H], with their mask."""
         lengths = self.text_lengths + self.region_counts
         return _spans(states, self.starts, lengths, self.segments.longest)
 
     def regions(self, states: Tensor) -> tuple[Tensor, Tensor]:
-        """[tokens, H] -> [sequences, longest_regions, H], and the mask of its real rows."""
+        """Gather the regions [sequences, longest_regions, H] from [tokens, H], with their mask."""
         starts = self.starts + self.text_lengths
         return _spans(states, starts, self.region_counts, self.capacity.longest_regions)
 
@@ -120,11 +120,11 @@ class Vectors:
     mask: Tensor
 
     @classmethod
-    def of(cls, given: Tensor | tuple[Tensor, Tensor]) -> Self:
-        """From one vector [B, d] each, from sequences without padding, or from both fields."""
-        if not isinstance(given, Tensor):
-            return cls(given[0], given[1].bool())
-        values = given[:, None] if given.ndim == 2 else given
+    def of(cls, inputs: Tensor | tuple[Tensor, Tensor]) -> Self:
+        """Wrap single vectors [B, d], unpadded sequences [B, T, d], or values and a mask."""
+        if not isinstance(inputs, Tensor):
+            return cls(inputs[0], inputs[1].bool())
+        values = inputs[:, None] if inputs.ndim == 2 else inputs
         return cls(values, values.new_ones(values.shape[:2], dtype=torch.bool))
 
 
@@ -151,25 +151,25 @@ class PackedBatch:
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
-    """Where each of these runs starts when they are laid end to end."""
+    """Return where each of these runs starts when they are laid end to end."""
     return np.cumsum(lengths) - lengths
 
 
 def ranges(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """The concatenation of `arange(start, start + length)` for each pair."""
+    """Return the concatenation of `arange(start, start + length)` for each pair."""
     return np.repeat(starts - starts_of(lengths), lengths) + np.arange(lengths.sum())
 
 
 def packed_rows(
     text_lengths: np.ndarray, region_counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The row of the pack that each text token, and each region, goes to."""
+    """Return the row of the pack that each text token, and each region, goes to."""
     starts = starts_of(text_lengths + region_counts)
     return ranges(starts, text_lengths), ranges(starts + text_lengths, region_counts)
 
 
 def padded(values: np.ndarray, rows: int) -> Tensor:
-    """`values` followed by zeros, up to `rows` rows."""
+    """Return `values` followed by zeros, up to `rows` rows."""
     result = np.zeros((rows, *values.shape[1:]), values.dtype)
     result[: len(values)] = values
     return torch.from_numpy(result)
@@ -182,9 +182,9 @@ def map_tensors[T](function: Callable[[Tensor], Tensor], value: T) -> T:
         if isinstance(item, Tensor):
             return function(item)
         if isinstance(item, list):
-            return [visit(each) for each in item]
+            return [visit(child) for child in item]
         if isinstance(item, dict):
-            return {key: visit(each) for key, each in item.items()}
+            return {key: visit(child) for key, child in item.items()}
         if is_dataclass(item) and not isinstance(item, type):
             return replace(item, **{f.name: visit(getattr(item, f.name)) for f in fields(item)})
         return item
@@ -193,15 +193,15 @@ def map_tensors[T](function: Callable[[Tensor], Tensor], value: T) -> T:
 
 
 def tensors_of(value: Any) -> list[Tensor]:
-    """Those that `map_tensors` visits, in its order."""
-    found: list[Tensor] = []
+    """Return the tensors that `map_tensors` visits, in its order."""
+    tensors: list[Tensor] = []
 
-    def note(tensor: Tensor) -> Tensor:
-        found.append(tensor)
+    def collect(tensor: Tensor) -> Tensor:
+        tensors.append(tensor)
         return tensor
 
-    map_tensors(note, value)
-    return found
+    map_tensors(collect, value)
+    return tensors
 
 
 def to_device[T](value: T, device: torch.device | str) -> T:

@@ -1,4 +1,4 @@
-"""What all configs are made of: sections that reject unknown keys, value types and presets."""
+"""The parts of every config: sections that reject unknown keys, paths and URLs, and presets."""
 
 import difflib
 import re
@@ -49,7 +49,7 @@ class Url:
         return inner.rstrip("/").rpartition("/")[2]
 
     def without_secrets(self, message: str) -> str:
-        """`message`, without any part of this address's credentials."""
+        """Return `message` without any part of this address's credentials."""
         secrets = " ".join(re.findall(_SECRETS, self.address))
         parts = re.findall(r"[^:@?&= ]{4,}", f"{secrets} {unquote(secrets)}")
         message = re.sub(_SECRETS, "", message)
@@ -59,7 +59,7 @@ class Url:
 
 
 def locate(place: Path | Url | str) -> Path | Url:
-    """A URL is recognised even after `Path` has made one slash of its two."""
+    """Return a path or a URL. A URL is recognised even after `Path` has merged its slashes."""
     if isinstance(place, Url):
         return place
     if not re.match(rf"(\w+::)*{_SCHEME}", text := str(place)):
@@ -87,26 +87,24 @@ Probability = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Section(BaseModel):
+    """A part of a config, which refuses unknown keys and ambiguous values."""
+
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
     def _name_unknown_keys(cls, values: Any) -> Any:
         for key in values if isinstance(values, dict) else ():
-            if key not in cls.model_fields:
-                close = difflib.get_close_matches(str(key), cls.model_fields, n=1)
-                hint = (
-                    f"Did you mean {close[0]!r}?"
-                    if close
-                    else f"Use {', '.join(cls.model_fields)}."
-                )
+            if key not in (known := cls.model_fields):
+                close = difflib.get_close_matches(str(key), known, n=1)
+                hint = f"Did you mean {close[0]!r}?" if close else f"Use {', '.join(known)}."
                 raise ValueError(f"unknown key {key!r}. {hint}")
         return values
 
     @field_validator("*", mode="before")
     @classmethod
     def _read_as_written(cls, value: Any, info: ValidationInfo) -> Any:
-        """pydantic would take true for the number 1, and ten thousand as "10.000" for ten."""
+        # pydantic would read true as the number 1, and ten thousand written "10.000" as ten.
         is_count = cls.model_fields[info.field_name or ""].annotation is int
         if is_count and isinstance(value, str) and re.fullmatch(r"[1-9]\d{0,2}\.000", value):
             raise ValueError(f"{value} is unclear. Write {value[:-4]} or {value[:-4]}000.")
@@ -119,7 +117,7 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 def find_config(kind: str, name: str | Path) -> Path:
-    """The file `name` if there is one, else the preset of that name in `configs/<kind>/`."""
+    """Return the file `name` if there is one, or else that preset in `configs/<kind>/`."""
     if Path(name).is_file():
         return Path(name)
     presets = {path.stem: path for path in sorted((CONFIGS / kind).iterdir())}

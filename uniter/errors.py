@@ -1,8 +1,8 @@
-"""How a command ends early, with a message that users are meant to read."""
+"""The exceptions that end a command early, with a message that users are meant to read."""
 
 
 class UniterError(ValueError):
-    """Bad input. The message names the file, row or key, and the remedy.
+    """The input is bad. The message names the file, row or key, and the remedy.
 
     The command line prints it without a traceback.
     """

@@ -1,4 +1,4 @@
-"""Atomic writes, checksums and format versions, shared by everything that is stored."""
+"""The atomic writes, checksums and format versions that every stored file relies on."""
 
 import errno
 import hashlib
@@ -30,13 +30,13 @@ def atomic(path: Path) -> Iterator[Path]:
         scratch.replace(path)
         _flush(path.parent)
     finally:
-        _remove(scratch)
+        remove_path(scratch)
 
 
 def remove_leftovers(folder: Path, name: str = "*") -> None:
-    """Of killed `atomic` writes to `folder / name`. Nothing may be writing there now."""
+    """Remove what killed `atomic` writes to `folder / name` left. None may be running now."""
     for leftover in folder.glob(f".{name}.*.partial"):
-        _remove(leftover)
+        remove_path(leftover)
 
 
 def is_disk_full(error: Exception) -> bool:
@@ -46,7 +46,8 @@ def is_disk_full(error: Exception) -> bool:
     return code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-def _remove(path: Path) -> None:
+def remove_path(path: Path) -> None:
+    """Remove a file or a folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     path.unlink(missing_ok=True)
@@ -77,9 +78,9 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def check_format_version(source: Path | str, found: object, supported: int) -> None:
-    if found != supported:
+def check_format_version(source: Path | str, version: object, supported: int) -> None:
+    if version != supported:
         raise UniterError(
-            f"{source} has format version {found}, and this uniter reads version {supported}. "
+            f"{source} has format version {version}, and this uniter reads version {supported}. "
             "Upgrade uniter."
         )

@@ -1,3 +1,4 @@
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -84,3 +85,13 @@ def test_foreign_or_newer_table(table, metadata, message):
     pq.write_table(pq.read_table(table).replace_schema_metadata(metadata), table)
     with pytest.raises(UniterError, match=message):
         open_examples(table)
+
+
+def test_columns_are_read_across_row_groups(tmp_path, monkeypatch):
+    monkeypatch.setattr(examples, "ROWS_PER_BATCH", 4)
+    records = [{"id": str(i), "text": "", "images": [], "split": "ab"[i // 9]} for i in range(18)]
+    write_examples(tmp_path, records)
+    table = examples.ExampleTable(tmp_path)
+    assert table.rows("b").tolist() == list(range(9, 18))
+    for chosen in ([], [17, 4, 4, 7, 12], list(range(18))):
+        assert table.column("id", np.array(chosen, int)).to_pylist() == list(map(str, chosen))

@@ -3,9 +3,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from uniter.data.order import BLOCK, LANES, WINDOW, ExampleOrder
 from uniter.data.packing import cut, token_limit
-from uniter.data.plan import Mixture, deal
+from uniter.data.plan import BLOCK, LANES, WINDOW, ExampleOrder, Mixture, deal
+from uniter.data.store.format import checksum
 
 
 @pytest.fixture(scope="module")
@@ -76,3 +76,28 @@ def test_cuts_cover_every_sequence_within_the_limit(sizes, ranks, tokens):
     bounds = cut(usage, ranks, limit)
     assert (bounds[0], bounds[-1], (len(bounds) - 1) % ranks) == (0, len(usage), 0)
     assert all((part.sum(0) <= limit).all() for part in np.split(usage, bounds[1:-1]))
+
+
+@pytest.mark.parametrize(
+    ("images", "digest"), [(500, 0x984584B8BCAEB47), (60_000, 0x8D306997DEE4A159)]
+)
+def test_the_order_of_a_seed_never_changes(images, digest):
+    """Checkpoints resume by step number, so these digests are part of their format."""
+    owners = np.arange(images).repeat(1 + np.arange(images) % 3)
+    starts = range(0, 3 * len(owners), len(owners) // 2)
+    whole, lean = (ExampleOrder(owners, [7], others) for others in (True, False))
+    draws = np.hstack([whole.take(start, len(owners) // 2) for start in starts]).astype(np.int64)
+    assert checksum(draws) == digest
+    np.testing.assert_array_equal(lean.take(0, draws.shape[1]).examples, draws[0])
+
+
+@given(st.integers(1, 60), st.integers(1, 400), st.integers(0, 9))
+def test_dealing_equals_dealing_tier_by_tier(size, longest, seed):
+    lengths = np.random.default_rng(seed).integers(longest, size=4 * size)
+    rng, totals = np.random.default_rng(seed), np.zeros(4, int)
+    tiers = np.lexsort([rng.random(len(lengths)), -lengths]).reshape(-1, 4)
+    for tier in tiers:
+        tier[np.argsort(totals, kind="stable")] = tier.copy()
+        totals += lengths[tier]
+    expected = np.sort(rng.permutation(tiers.T), axis=1)
+    np.testing.assert_array_equal(deal(lengths, 4, np.random.default_rng(seed)), expected)

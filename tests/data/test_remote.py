@@ -18,7 +18,7 @@ from uniter.config import Url, locate
 from uniter.data import remote
 from uniter.data.cache import cache_folder
 from uniter.data.store import FeatureStore, Manifest, Regions, StoreWriter
-from uniter.data.store.remote_shards import PIECE
+from uniter.data.store.shards import IMAGES_PER_PIECE
 from uniter.errors import UniterError
 
 IMAGES, SHARD = 70, 20
@@ -36,7 +36,7 @@ def write_store(folder, seed=0):
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path, monkeypatch):
+def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("UNITER_CACHE", str(tmp_path / "cache"))
 
 
@@ -66,12 +66,12 @@ def fetched(monkeypatch):
 def assert_same(store, local):
     rows = np.random.default_rng(0).integers(IMAGES, size=4 * IMAGES)
     for name in local.manifest.shapes(0):
-        ours, theirs = (np.concatenate(each.views(name, rows)) for each in (store, local))
+        ours, theirs = (np.concatenate(source.views(name, rows)) for source in (store, local))
         np.testing.assert_array_equal(ours, theirs)
 
 
 def test_only_what_is_read_is_fetched_and_once_for_all_readers(local, url, fetched):
-    FeatureStore(url).views("boxes", np.array([SHARD, SHARD + PIECE - 1]))
+    FeatureStore(url).views("boxes", np.array([SHARD, SHARD + IMAGES_PER_PIECE - 1]))
     assert [name for name, _ in fetched] == ["0000-000001.tar"]
     with ThreadPoolExecutor(4) as ranks:
         list(ranks.map(lambda _: assert_same(FeatureStore(url), local), range(4)))

@@ -10,8 +10,7 @@ from PIL import Image
 
 from tests.runs import log_lines, pretrain
 from uniter.cli.main import main
-from uniter.inference.curves import Curve, read_curves, thin
-from uniter.inference.report import LOSSES, PROGRESS, SCORES, arrange
+from uniter.inference.report import LOSSES, PROGRESS, SCORES, Curve, arrange, read_curves, thin
 
 
 def write_log(folder, lines, tail=""):
@@ -24,12 +23,12 @@ def write_log(folder, lines, tail=""):
 def test_every_number_of_a_real_log_reaches_its_panel(small_config, tmp_path):
     assert pretrain(small_config, tmp_path, "steps=6") == 0
     curves = read_curves(tmp_path / "log.jsonl")
-    found = {
+    logged = {
         (curve.kind, curve.name, step): value
         for curve in curves
         for step, value in zip(curve.steps, curve.values, strict=True)
     }
-    assert found == {
+    assert logged == {
         (kind, name, line["step"]): value
         for kind in ("train", "validation")
         for line in log_lines(tmp_path, kind)
@@ -57,10 +56,10 @@ def test_a_long_log_that_is_being_written_is_read_to_its_last_whole_line(tmp_pat
 
 
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=60), st.integers(1, 20))
-def test_thinning_hides_no_spike(values, most):
+def test_thinning_hides_no_spike(values, max_points):
     curve = Curve("train", "x", np.arange(len(values)), np.array(values))
-    steps, means, lows, highs = thin(curve, most)
-    assert len(steps) == min(most, len(values)) and (np.diff(steps) > 0).all()
+    steps, means, lows, highs = thin(curve, max_points)
+    assert len(steps) == min(max_points, len(values)) and (np.diff(steps) > 0).all()
     assert (lows.min(), highs.max()) == (min(values), max(values))
     assert (lows - 1e-6 <= means).all() and (means <= highs + 1e-6).all()
 

@@ -1,18 +1,20 @@
-"""The example table: one Parquet file of texts, image keys, splits and a task's targets."""
+"""Writes and reads the example table: a Parquet file of texts, images, splits and targets."""
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import islice
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from uniter.config import Url, locate
+from uniter.data.cache import shared_table
 from uniter.data.remote import local_copy
 from uniter.errors import UniterError
 from uniter.files import atomic, check_format_version, sha256
@@ -21,6 +23,7 @@ FORMAT_VERSION = 1
 VECTOR_PREFIX = "vectors/"
 FILE_NAME = "examples.parquet"
 ROWS_PER_BATCH = 65_536
+LARGE = 4_000_000  # bytes of a table, from which ranks share one check of its pages
 
 _VERSION_KEY = b"uniter_examples_version"
 _COLUMNS = [
@@ -47,7 +50,7 @@ def canonical_split(name: str) -> str:
 
 
 def examples_path(path: Path | Url) -> Path:
-    """The table's file, given that file or its folder. For a URL, a local copy of the file."""
+    """Return a table's file, from that file or its folder. For a URL, return a local copy."""
     if isinstance(path := locate(path), Url):
         url = path if path.name.endswith(".parquet") else path / FILE_NAME
         try:
@@ -106,7 +109,7 @@ def examples_schema(targets: Mapping[str, pa.DataType] | None = None) -> pa.Sche
 
 def to_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema) -> Iterator[pa.RecordBatch]:
     rows = (row | {"split": canonical_split(row["split"])} for row in rows)
-    while chunk := list(islice(rows, ROWS_PER_BATCH)):
+    for chunk in map(list, batched(rows, ROWS_PER_BATCH)):
         if unknown := set().union(*chunk).difference(schema.names):
             raise UniterError(f"Give the type of the columns {sorted(unknown)} in `targets`.")
         yield pa.RecordBatch.from_pylist(chunk, schema)
@@ -115,7 +118,7 @@ def to_batches(rows: Iterable[dict[str, Any]], schema: pa.Schema) -> Iterator[pa
 def write_batches(
     folder: Path, batches: Iterable[pa.RecordBatch], schema: pa.Schema, overwrite: bool = False
 ) -> dict[str, int]:
-    """`write_examples`, for rows that have been through `to_batches`."""
+    """Do what `write_examples` does, for rows that have been through `to_batches`."""
     path, counts = folder / FILE_NAME, Counter[str]()
     with atomic(path) as scratch:
         with pq.ParquetWriter(scratch, schema, write_page_checksum=True) as writer:
@@ -142,3 +145,97 @@ def _check_unique_ids(path: Path) -> None:
             "each source to its own folder; or pass `--column id=` to `uniter import`, which "
             "numbers the rows instead."
         )
+
+
+class BadExamples(UniterError):
+    """Some rows of a table cannot be used."""
+
+    def __init__(
+        self, table: "ExampleTable", rows: np.ndarray, problem: str, remedy: str, kind: str
+    ) -> None:
+        [first], [images] = (table.column(n, rows[:1]).to_pylist() for n in ("id", "images"))
+        super().__init__(
+            f"{len(rows):,} of the examples in {table} {problem}. The first has the id "
+            f"{first!r} and the image {', '.join(images)}. {remedy}"
+        )
+        self.table, self.rows = table, rows
+        self.problem, self.remedy, self.kind = problem, remedy, kind
+
+
+class ExampleTable:
+    """An example table that is open for reading, a few rows and columns at a time.
+
+    Attributes:
+        path: the file, or the local copy of one that is given by URL.
+        digest: its SHA-256.
+    """
+
+    def __init__(self, examples: Path | Url) -> None:
+        self._location, self.path = locate(examples), examples_path(examples)
+        self.digest = sha256(self.path)
+        is_large = self.path.stat().st_size >= LARGE
+        [self._splits] = shared_table("splits", self.digest, self._read_splits, is_large)[0].chunks
+        self._split_names = list(map(canonical_split, self._splits.dictionary.to_pylist()))
+        self._file = pq.ParquetFile(self.path, page_checksum_verification=True)
+        self.columns: list[str] = self._file.schema_arrow.names
+        groups = map(self._file.metadata.row_group, range(self._file.num_row_groups))
+        self._group_sizes = np.array([group.num_rows for group in groups])
+
+    def __str__(self) -> str:
+        return str(self._location if isinstance(self._location, Url) else self.path)
+
+    @property
+    def splits(self) -> list[str]:
+        return sorted(set(self._split_names))
+
+    @property
+    def row_count(self) -> int:
+        return len(self._splits)
+
+    def keep_splits_as_stored(self) -> None:
+        """Keep a split that an earlier release stored as "Training" apart from train."""
+        self._split_names = self._splits.dictionary.to_pylist()
+
+    def rows(self, splits: str | Sequence[str]) -> np.ndarray:
+        asked = [splits] if isinstance(splits, str) else splits
+        names = [name if name in self._split_names else canonical_split(name) for name in asked]
+        if absent := [name for name in names if name not in self.splits]:
+            raise UniterError(
+                f"{self} has no split named {absent[0]!r}. Use one of: {', '.join(self.splits)}."
+            )
+        wanted = np.isin(self._split_names, names)
+        return np.flatnonzero(wanted[self._splits.indices.to_numpy()])
+
+    def column(self, name: str, rows: np.ndarray) -> pa.Array:
+        """Read these rows of a column, and only their row groups. A missing column is null."""
+        if name not in self.columns:
+            return pa.nulls(len(rows))
+        rows = np.asarray(rows, np.int64)
+        groups = self._group_sizes.cumsum().searchsorted(rows, side="right")
+        is_read = np.bincount(groups, minlength=len(self._group_sizes)) > 0
+        skipped = np.where(is_read, 0, self._group_sizes).cumsum()
+        values = self._file.read_row_groups(np.flatnonzero(is_read).tolist(), [name])[0]
+        return values.take(rows - skipped[groups]).combine_chunks()
+
+    def image_names(self) -> pa.ChunkedArray:
+        """Return the image names of every example, in any split."""
+        return pc.list_flatten(self._file.read(["images"])[0])
+
+    def names(self, rows: np.ndarray) -> list[str]:
+        """Return each row's id and images, as messages show them."""
+        ids, images = (self.column(name, rows).to_pylist() for name in ("id", "images"))
+        return [
+            f"{name!r} ({', '.join(keys)})" if keys else repr(name)
+            for name, keys in zip(ids, images, strict=True)
+        ]
+
+    def refuse(
+        self, rows: np.ndarray, problem: str, remedy: str, kind: str = "bad-examples"
+    ) -> None:
+        """Raise an error about these rows, if there are any. `kind` is for `uniter check`."""
+        if len(rows):
+            raise BadExamples(self, rows, problem, remedy, kind)
+
+    def _read_splits(self) -> pa.Table:
+        with open_examples(self.path) as file:
+            return pa.table({"split": pc.dictionary_encode(file.read(["split"])[0])})

@@ -1,4 +1,4 @@
-"""Loading batches, and copying them to the device, while earlier ones train."""
+"""Loads batches, and copies them to the device, while earlier ones train."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -34,7 +34,7 @@ def prefetch[Key, Batch](
 
 @cache
 def _copying_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, because the allocator keeps freed memory for the stream that had it."""
+    """Return one stream for all copies, because freed memory stays with the stream that had it."""
     return torch.cuda.Stream(device)
 
 

@@ -1,18 +1,27 @@
-"""What a feature store holds on disk. docs/formats.md describes it for users."""
+"""The files of a feature store: its manifest, and for each shard an index and a list of photos.
 
+docs/formats.md describes them for users.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import xxhash
 from pydantic import BaseModel, ConfigDict, JsonValue, ValidationError
 
 from uniter.config import Url, locate
 from uniter.data.remote import local_copy
 from uniter.errors import UniterError
-from uniter.files import check_format_version, read_json
+from uniter.files import atomic, check_format_version, read_json
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -27,6 +36,10 @@ INDEX_SCHEMA = pa.schema(
     + [(f"{name}_at", pa.int64()) for name in DTYPES]
     + [(f"{name}_checksum", pa.uint64()) for name in DTYPES]
 )
+
+# The photo that an image was extracted from. Training has no use for it, so it is not in the index.
+PHOTO = np.dtype([("checksum", "<u8"), ("stamp", "<u8")])
+UNKNOWN = 0
 
 
 @dataclass(frozen=True)
@@ -50,7 +63,7 @@ class Regions:
 
 
 class Manifest(BaseModel):
-    """What all images of a store share.
+    """The properties that all images of a store share.
 
     Attributes:
         detector: whatever decides the meaning of a feature, such as network and weights. A model
@@ -86,7 +99,7 @@ class Manifest(BaseModel):
             raise UniterError(f"{path} is damaged. Restore it from a copy.") from error
 
     def shapes(self, count: int) -> dict[str, tuple[int, ...]]:
-        """The shape of each array stored for an image of `count` regions."""
+        """Return the shape of each array stored for an image of `count` regions."""
         shapes = {
             "features": (count, self.feature_size),
             "boxes": (count, 4),
@@ -99,13 +112,55 @@ def checksum(values: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(values.data)
 
 
+def read_parquet(source: Path | pa.Buffer) -> pa.Table:
+    with pq.ParquetFile(source, page_checksum_verification=True) as file:
+        return file.read(use_threads=False)
+
+
 def index_path(shard: Path) -> Path:
     return shard.with_suffix(INDEX_SUFFIX)
 
 
 def finished_shards(folder: Path) -> list[Path]:
-    """A shard counts once its index exists, because the index is written last."""
+    """Return the shards that have an index, which is written last."""
     return sorted(
         index.with_name(index.name.removesuffix(INDEX_SUFFIX) + ".tar")
         for index in folder.glob(f"*{INDEX_SUFFIX}")
     )
+
+
+def file_stamp(name: bytes, status: os.stat_result) -> int:
+    """Return a hash that changes whenever the file does, without reading it."""
+    # An editor can restore the time of a file's last write, but not that of its last change.
+    facts = name, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return xxhash.xxh3_64_intdigest(b"%b %d %d %d %d" % facts)
+
+
+def photos_path(shard: Path) -> Path:
+    return shard.with_suffix(".photos.parquet")
+
+
+def write_photos(shard: Path, photos: np.ndarray) -> None:
+    """Write a `PHOTO` for each image of the shard, unless none is known."""
+    if (photos["checksum"] == UNKNOWN).all():
+        photos_path(shard).unlink(missing_ok=True)  # of a deleted shard that had this number
+        return
+    table = pa.table({name: photos[name] for name in PHOTO.names or ()})
+    with atomic(photos_path(shard)) as scratch:
+        pq.write_table(table, scratch, use_dictionary=False, write_page_checksum=True)
+
+
+def read_photos(shards: Sequence[Path], shard_of: np.ndarray) -> np.ndarray:
+    """Return a `PHOTO` for each image. `shard_of` [images] is the number of each one's shard."""
+    photos = np.zeros(len(shard_of), PHOTO)
+    starts = shard_of.searchsorted(np.arange(len(shards) + 1))
+    for path, start, end in zip(map(photos_path, shards), starts, starts[1:], strict=False):
+        try:
+            table = read_parquet(path)
+            for name in table.column_names:
+                photos[name][start:end] = table[name].to_numpy()
+        except FileNotFoundError:
+            continue
+        except (ValueError, OSError):
+            logger.warning("%s is damaged, so its photos are known only by their features.", path)
+    return photos

@@ -1,11 +1,11 @@
-"""Appending images to a feature store, one whole shard at a time."""
+"""Appends images to a feature store, one whole shard at a time."""
 
 import io
 import json
 import tarfile
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -19,22 +19,31 @@ from uniter.data.store.format import (
     INDEX_SCHEMA,
     MANIFEST,
     MAX_REGIONS,
+    PHOTO,
+    UNKNOWN,
     Manifest,
     Regions,
     checksum,
     index_path,
+    photos_path,
+    write_photos,
 )
-from uniter.data.store.photos import PHOTO, UNKNOWN, photos_path, write_photos
 from uniter.data.store.reader import FeatureStore
 from uniter.data.store.shards import LocalShards
 from uniter.errors import UniterError
-from uniter.files import atomic, write_json
+from uniter.files import atomic, remove_leftovers, write_json
 
 IMAGES_PER_SHARD = 1000
 
 
+class _Image(NamedTuple):
+    description: dict[str, Any]
+    arrays: dict[str, np.ndarray]
+    photo: tuple[int, int]
+
+
 class StoreWriter:
-    """Creates or extends a store. Use it in a `with` block.
+    """A context manager that creates or extends a store.
 
     Images wait in memory until they fill a shard or the block ends, however it ends. A killed
     process loses only those. Processes may write side by side if each has its own `part`.
@@ -55,8 +64,7 @@ class StoreWriter:
         self.folder, self.manifest = Path(folder), manifest
         self.keys: set[str] = set()
         self._prefix, self._images_per_shard = f"{part:04d}-", images_per_shard
-        self._waiting: list[tuple[dict[str, Any], dict[str, np.ndarray]]] = []
-        self._photos: list[tuple[int, int]] = []
+        self._waiting: list[_Image] = []
         self._lock = FileLock(self.folder / f".{self._prefix}lock", blocking=False)
 
     def __enter__(self) -> Self:
@@ -86,32 +94,26 @@ class StoreWriter:
         """Add an image. `photo` is the checksum and the stamp of the file that it came from."""
         if key in self.keys:
             raise UniterError(f"Two images have the key {key!r}. Rename one of them.")
-        self._hold(key, regions, photo)
+        self._queue(key, regions, photo)
         self.keys.add(key)
         if len(self._waiting) >= self._images_per_shard:
             self._write_shard()
 
     def remove(self, keys: Collection[str]) -> None:
-        """Write anew, without these images, the shards that hold them. No other may be writing."""
+        """Remove images by rewriting their shards. No other process may be writing."""
         self._write_shard()
         store = FeatureStore(self.folder, share=False)
         is_removed = np.asarray(pc.is_in(store.keys, pa.array(keys, pa.string())))
-        photos = store.photos
         for number in np.unique(store.shard_numbers[is_removed]):
             rows = np.arange(*store.shard_numbers.searchsorted([number, number + 1]))
             kept = [(row, store[row]) for row in rows[~is_removed[rows]].tolist()]
             for row, regions in kept:
-                self._hold(store.keys[row].as_py(), regions, photos[row].item())
+                self._queue(store.keys[row].as_py(), regions, store.photos[row].item())
             self._write_shard()
             shard = self.folder / store.shard_of(rows[0]).name
             for path in index_path(shard), photos_path(shard), shard:
                 path.unlink(missing_ok=True)
         self.keys.difference_update(keys)
-
-    def _hold(self, key: str, regions: Regions, photo: tuple[int, int]) -> None:
-        image = {"key": key, "width": regions.width, "height": regions.height}
-        self._waiting.append((image, self._checked_arrays(key, regions)))
-        self._photos.append(photo)
 
     def _resume(self) -> None:
         for field, stored in Manifest.read(self.folder):
@@ -122,13 +124,12 @@ class StoreWriter:
                 )
         shards = LocalShards(self.folder, share=False)
         self.keys = set(shards.index["key"].to_pylist())
-        names = (shard.stem for shard in shards.paths)
-        own = [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
-        self._next_shard = max(map(int, own), default=-1) + 1
-        for leftover in self.folder.glob(f".{self._prefix}*.partial"):
-            leftover.unlink()
+        stems = [shard.stem for shard in shards.paths if shard.name.startswith(self._prefix)]
+        self._next_shard = max((int(s.removeprefix(self._prefix)) + 1 for s in stems), default=0)
+        remove_leftovers(self.folder, f"{self._prefix}*")
 
-    def _checked_arrays(self, key: str, regions: Regions) -> dict[str, np.ndarray]:
+    def _queue(self, key: str, regions: Regions, photo: tuple[int, int]) -> None:
+        """Check an image, and keep a copy of it for the next shard."""
         count = len(regions.features)
         if not 1 <= count <= MAX_REGIONS:
             raise UniterError(f"The image {key!r} has {count} regions; give 1 to {MAX_REGIONS}.")
@@ -147,7 +148,8 @@ class StoreWriter:
                     f"The image {key!r} has {name} that are NaN or too large for "
                     f"{arrays[name].dtype}. Check the detector's weights and preprocessing."
                 )
-        return arrays
+        description = {"key": key, "width": regions.width, "height": regions.height}
+        self._waiting.append(_Image(description, arrays, photo))
 
     def _write_shard(self) -> None:
         if not self._waiting:
@@ -156,24 +158,22 @@ class StoreWriter:
         with atomic(shard) as scratch, tarfile.open(scratch, "w") as tar:
             # Samples are numbered, because WebDataset splits names at their first dot.
             rows = [
-                _write_sample(tar, f"{shard.stem}-{number:06d}", image, arrays)
-                for number, (image, arrays) in enumerate(self._waiting)
+                _write_sample(tar, f"{shard.stem}-{number:06d}", image)
+                for number, image in enumerate(self._waiting)
             ]
-        write_photos(shard, np.array(self._photos, PHOTO))
+        write_photos(shard, np.array([image.photo for image in self._waiting], PHOTO))
         schema = INDEX_SCHEMA.with_metadata({"shard_bytes": str(shard.stat().st_size)})
         with atomic(index_path(shard)) as scratch:
             pq.write_table(pa.Table.from_pylist(rows, schema), scratch, write_page_checksum=True)
-        self._waiting, self._photos = [], []
+        self._waiting = []
         self._next_shard += 1
 
 
-def _write_sample(
-    tar: tarfile.TarFile, sample: str, image: dict[str, Any], arrays: dict[str, np.ndarray]
-) -> dict[str, Any]:
+def _write_sample(tar: tarfile.TarFile, sample: str, image: _Image) -> dict[str, Any]:
     """Append one image's members, and return its row of the index."""
-    _write_member(tar, f"{sample}.json", json.dumps(image).encode())
-    row = image | {"count": len(arrays["features"])}
-    for name, values in arrays.items():
+    _write_member(tar, f"{sample}.json", json.dumps(image.description).encode())
+    row = image.description | {"count": len(image.arrays["features"])}
+    for name, values in image.arrays.items():
         npy = io.BytesIO()
         np.save(npy, values)
         end = _write_member(tar, f"{sample}.{name}.npy", npy.getvalue())
@@ -182,7 +182,7 @@ def _write_sample(
 
 
 def _write_member(tar: tarfile.TarFile, name: str, content: bytes) -> int:
-    """Returns the offset at which the content ends."""
+    """Append a file to the shard, and return the offset at which its content ends."""
     member = tarfile.TarInfo(name)
     member.size = len(content)
     tar.addfile(member, io.BytesIO(content))
