@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from uniter.bench.fusion import FORMULAS
 from uniter.fusion import Padded, build_fusion
 
 WIDTHS = [3, 5, 2]
@@ -26,6 +27,11 @@ def randomised(name, widths, output_dim, **options):
     for parameter in fusion.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     return fusion
+
+
+def by_formula(name, fusion, inputs):
+    formula = FORMULAS[name](fusion)
+    return formula.compute(inputs, *formula.weights)
 
 
 def assert_same(actual, expected, inputs, *modules):

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -9,8 +8,9 @@ from uniter.cli.main import main
 
 @pytest.fixture(autouse=True)
 def small_cases(monkeypatch):
-    small = [replace(c, input_dims=[3] * len(c.input_dims), batch=2, steps=2) for c in fusion.CASES]
+    small = [c._replace(input_dims=[3] * len(c.input_dims), batch=2) for c in fusion.CASES]
     monkeypatch.setattr(fusion, "CASES", small)
+    monkeypatch.setattr(fusion, "STEPS", 2)
 
 
 def test_json_has_both_times_for_every_case(capsys):

@@ -2,7 +2,16 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from tests.fusion.oracles import WIDTHS, assert_same, fit, randomised, sequences, vectors
+from tests.fusion.oracles import (
+    WIDTHS,
+    assert_same,
+    by_formula,
+    every_shape,
+    fit,
+    randomised,
+    sequences,
+    vectors,
+)
 from uniter.errors import UniterError
 from uniter.fusion import FUSIONS, DecisionFusion, FeatureFusion, Padded, build_fusion
 
@@ -96,9 +105,9 @@ class ReadsOnlyInOwner(TorchFunctionMode):
         super().__init__()
         self.absent = set(map(id, fusion.parameters()))
         for module in fusion.modules():
-            own = set(map(id, module.parameters(recurse=False)))
-            module.register_forward_pre_hook(lambda *_, own=own: self.absent.difference_update(own))
-            module.register_forward_hook(lambda *_, own=own: self.absent.update(own))
+            ids = set(map(id, module.parameters(recurse=False)))
+            module.register_forward_pre_hook(lambda *_, ids=ids: self.absent.difference_update(ids))
+            module.register_forward_hook(lambda *_, ids=ids: self.absent.update(ids))
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         assert not self.absent & set(map(id, args)), function
@@ -110,6 +119,14 @@ def test_parameters_are_read_only_while_their_module_is_called(name):
     fusion, inputs = build_fusion(name, WIDTHS, 2), sequences(2)
     with ReadsOnlyInOwner(fusion):
         fusion(inputs), losses(fusion, inputs), fusion.readings(inputs)
+
+
+@every_shape
+@pytest.mark.parametrize("name", ["linear_sum", "gmu", "tfn", "lmf"])
+@pytest.mark.parametrize("widths", [[3], [1, 1], [3, 5], WIDTHS, [2, 1, 3, 2]])
+def test_matches_the_direct_formula(name, widths, batch, width):
+    fusion, inputs = randomised(name, widths, width), vectors(batch, widths)
+    assert_same(fusion(inputs), by_formula(name, fusion, inputs), inputs, fusion)
 
 
 def test_a_sequence_counts_as_the_mean_of_its_real_steps():

@@ -1,11 +1,18 @@
 import pytest
 import torch
 
-from tests.fusion.oracles import WIDTHS, assert_same, every_shape, randomised, sequences, vectors
-from uniter.bench import fusion_formulas
+from tests.fusion.oracles import (
+    WIDTHS,
+    assert_same,
+    by_formula,
+    every_shape,
+    randomised,
+    sequences,
+    vectors,
+)
 from uniter.fusion import Padded
-from uniter.fusion.inputs import as_sequence, as_vector
-from uniter.fusion.recurrent import AttentiveBiLSTM
+from uniter.fusion.base import as_sequence, as_vector
+from uniter.fusion.mldl import AttentiveBiLSTM
 
 
 @pytest.mark.parametrize("name", ["mldl", "mldl_early", "mldl_late"])
@@ -40,8 +47,7 @@ def test_temporal_variants_match_packed_bidirectional_lstms(name, batch, width):
     fusion, inputs = randomised(name, WIDTHS, width, hidden_dim=width), sequences(batch)
     if name == "mldl_late":
         inputs[1:] = *sequences(batch, [5], steps=7), *vectors(batch, [2])
-    expected = getattr(fusion_formulas, name)(fusion).compute(inputs)
-    assert_same(fusion(inputs), expected, inputs, fusion)
+    assert_same(fusion(inputs), by_formula(name, fusion, inputs), inputs, fusion)
 
 
 def test_early_fusion_repeats_a_vector_and_extends_a_short_stream_with_zeros():

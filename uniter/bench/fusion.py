@@ -1,33 +1,36 @@
-"""Fusion speed: each beside its direct formula, forward and backward, in one run."""
+"""The speed of each fusion, forward and backward, beside a direct form of its formula.
+
+The direct forms are also the references in the fusions' tests.
+"""
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from functools import reduce
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from tqdm import tqdm
 
-from uniter.bench import fusion_formulas
 from uniter.bench.machine import describe
 from uniter.fusion import Input, Padded, build_fusion
 
+STEPS = 50  # of each sequence
 UNPROJECTED = {"max_width": 1024}
 
 
-@dataclass(frozen=True)
-class Case:
-    """The first `sequences` inputs have `steps` steps, of which half to all are real."""
+class Case(NamedTuple):
+    """A fusion to time. Its first `sequences` inputs are sequences, with up to half padding."""
 
     fusion: str
     input_dims: list[int]
     output_dim: int
     batch: int
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = {}
     sequences: int = 0
-    steps: int = 50
 
 
 CASES = [
@@ -62,7 +65,7 @@ def _compare(
 ) -> dict[str, Any]:
     torch.manual_seed(0)
     fusion = build_fusion(case.fusion, case.input_dims, case.output_dim, **case.options).to(device)
-    formula = getattr(fusion_formulas, case.fusion)(fusion)
+    formula = FORMULAS[case.fusion](fusion)
     weights = [weight.detach().contiguous().requires_grad_() for weight in formula.weights]
     inputs = _inputs(case, device)
     leaves = [x.values if isinstance(x, Padded) else x for x in inputs]
@@ -78,9 +81,9 @@ def _compare(
             torch.cuda.synchronize()
         return 1000 * (timer() - start)
 
-    # They take turns, so that a slow spell of the machine falls on both. Turn 0 warms up.
-    contenders = [lambda: fusion(inputs), lambda: formula.compute(inputs, *weights)]
-    turns = [list(map(milliseconds, contenders)) for _ in range(repeats + 1)]
+    # The two alternate, so that a slow spell of the machine falls on both. Turn 0 warms up.
+    forwards = [lambda: fusion(inputs), lambda: formula.compute(inputs, *weights)]
+    turns = [list(map(milliseconds, forwards)) for _ in range(repeats + 1)]
     ours, direct = map(median, zip(*turns[1:], strict=True))
     return {
         "fusion": case.fusion,
@@ -96,9 +99,123 @@ def _inputs(case: Case, device: torch.device) -> list[Input]:
     def normal(*shape: int) -> Tensor:
         return torch.randn(case.batch, *shape, device=device, requires_grad=True)
 
-    lengths = torch.randint(case.steps // 2, case.steps + 1, (case.batch, 1), device=device)
-    mask = torch.arange(case.steps, device=device) < lengths
+    lengths = torch.randint(STEPS // 2, STEPS + 1, (case.batch, 1), device=device)
+    mask = torch.arange(STEPS, device=device) < lengths
     return [
-        Padded(normal(case.steps, width), mask) if m < case.sequences else normal(width)
+        Padded(normal(STEPS, width), mask) if m < case.sequences else normal(width)
         for m, width in enumerate(case.input_dims)
     ]
+
+
+class Formula(NamedTuple):
+    """A direct form of a fusion: `compute(inputs, *weights)` equals the fusion's output."""
+
+    compute: Callable[..., Tensor]
+    weights: list[Tensor]
+
+
+def _linear_sum(fusion: Any) -> Formula:
+    """Apply one linear layer to the concatenated inputs."""
+    weight = torch.cat([layer.weight for layer in fusion.projections], 1)
+    return Formula(
+        lambda x, W, b: F.linear(torch.cat(x, 1), W, b), [weight, fusion.projections[0].bias]
+    )
+
+
+def _gmu(fusion: Any) -> Formula:
+    """Compute each gate with its own matrix product."""
+
+    def compute(x: list[Tensor], *weights: Tensor) -> Tensor:
+        h = [F.linear(x_m, W).tanh() for x_m, W in zip(x, weights, strict=False)]
+        joined = torch.cat(x, 1)
+        z = [F.linear(joined, Z).sigmoid() for Z in weights[len(x) :]]
+        if fusion.bimodal:
+            return z[0] * h[0] + (1 - z[0]) * h[1]
+        return reduce(torch.add, map(torch.mul, z, h))
+
+    gates = fusion.gate.weight.split(fusion.output_dim)
+    return Formula(compute, [*(layer.weight for layer in fusion.projections), *gates])
+
+
+def _tfn(fusion: Any) -> Formula:
+    """Build the whole outer product, then apply a linear layer. No input may be projected."""
+
+    def compute(x: list[Tensor], W: Tensor, b: Tensor) -> Tensor:
+        z = map(_with_one, x)
+        return F.linear(reduce(lambda p, q: (p[:, :, None] * q[:, None]).flatten(1), z), W, b)
+
+    weight = fusion.weight.permute(0, *(1 + fusion.axes.index(m) for m in sorted(fusion.axes)))
+    return Formula(compute, [weight.flatten(1), fusion.bias])
+
+
+def _lmf(fusion: Any) -> Formula:
+    """Multiply the inputs by factors [R, d + 1, h] rank by rank, as the authors' code does."""
+
+    def compute(x: list[Tensor], w: Tensor, b: Tensor, *factors: Tensor) -> Tensor:
+        product = reduce(torch.mul, map(torch.matmul, map(_with_one, x), factors))
+        return w @ product.transpose(0, 1) + b
+
+    factors = [
+        torch.cat([layer.weight, layer.bias[:, None]], 1).unflatten(0, (fusion.rank, -1)).mT
+        for layer in fusion.factors
+    ]
+    return Formula(compute, [fusion.weight, fusion.bias, *factors])
+
+
+def _mldl_early(fusion: Any) -> Formula:
+    """Fuse step by step, then run a packed BiLSTM. Padding must be on the right."""
+
+    def compute(x: list[Padded]) -> Tensor:
+        steps = zip(*(stream.values.unbind(1) for stream in x), strict=True)
+        fused = torch.stack([_weighed(fusion, step[:-1], step[-1]) for step in steps], 1)
+        return fusion.output(read(Padded(fused, x[0].mask)))
+
+    read = _packed_bilstm(fusion.lstm)
+    return Formula(compute, [])
+
+
+def _mldl_late(fusion: Any) -> Formula:
+    """Run a packed BiLSTM on each stream, then fuse. Padding must be on the right."""
+
+    def compute(x: list[Any]) -> Tensor:
+        pooled = [read(stream) for read, stream in zip(readers, x, strict=False)]
+        return fusion.output(_weighed(fusion, pooled, x[-1]))
+
+    readers = list(map(_packed_bilstm, fusion.lstms))
+    return Formula(compute, [])
+
+
+def _with_one(x: Tensor) -> Tensor:
+    return torch.cat([x, x.new_ones(len(x), 1)], 1)
+
+
+def _weighed(fusion: Any, x: Any, side: Tensor) -> Tensor:
+    d = fusion.gate(side).softmax(1)
+    return torch.cat([d[:, [m]] * fusion.phi(W(x[m])) for m, W in enumerate(fusion.projections)], 1)
+
+
+def _packed_bilstm(ours: Any) -> Callable[[Padded], Tensor]:
+    """Return an `AttentiveBiLSTM` rebuilt on torch's bidirectional LSTM, sharing its weights."""
+    lstm = nn.LSTM(ours.forwards.input_size, ours.forwards.hidden_size, bidirectional=True)
+    for direction, suffix in (ours.forwards, ""), (ours.backwards, "_reverse"):
+        for name, parameter in direction.named_parameters():
+            setattr(lstm, name + suffix, parameter)
+
+    def read(sequence: Padded) -> Tensor:
+        values, mask = sequence
+        packed = pack_padded_sequence(values, mask.sum(1).cpu(), True, enforce_sorted=False)
+        states, _ = pad_packed_sequence(lstm(packed)[0], True, total_length=mask.shape[1])
+        attention = ours.score(states).masked_fill(~mask[..., None], -torch.inf).softmax(1)
+        return (attention * states).sum(1)
+
+    return read
+
+
+FORMULAS = {
+    "linear_sum": _linear_sum,
+    "gmu": _gmu,
+    "tfn": _tfn,
+    "lmf": _lmf,
+    "mldl_early": _mldl_early,
+    "mldl_late": _mldl_late,
+}

@@ -1,6 +1,7 @@
-"""Does a model use interactions between modalities? EMAP, and its split into three orders.
+"""Measures of how much a model relies on interactions between modalities.
 
-EMAP is from Hessel and Lee (2020), and the split and leakage from Wörtwein et al. (2022).
+EMAP is from Hessel and Lee (2020). Its split into three orders, and leakage, are from Wörtwein et
+al. (2022).
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from uniter.errors import UniterError
-from uniter.fusion.inputs import Input, take_rows
+from uniter.fusion.base import Input, take_rows
 
 MAX_GRID = 10**9
 CHUNK = 4096
@@ -36,7 +37,7 @@ class Decomposition:
     trimodal: Tensor
 
     def shares(self) -> dict[str, float]:
-        """Each part's variance over the examples, as a share of the three parts' total."""
+        """Return each part's variance over the examples, as a fraction of their total."""
         parts = {"unimodal": self.unimodal, "bimodal": self.bimodal, "trimodal": self.trimodal}
         variances = {name: float(part.var(0, correction=0).sum()) for name, part in parts.items()}
         total = sum(variances.values()) or 1
@@ -45,10 +46,10 @@ class Decomposition:
 
 @torch.no_grad()
 def decompose(predict: Predict, count: int, modalities: int, chunk: int = CHUNK) -> Decomposition:
-    """Run `predict` on all count ** modalities ways to recombine the examples, `chunk` at a time.
+    """Split a model's logits by order, from all count ** modalities recombinations of examples.
 
     `predict` maps indices [K, M], on the CPU, to logits [K, Q]. Column m says which example
-    modality m comes from. The model should be in evaluation mode.
+    modality m comes from, and K is at most `chunk`. The model should be in evaluation mode.
     """
     singles = list(combinations(range(modalities), 1))
     pairs = list(combinations(range(modalities), 2))
@@ -63,31 +64,30 @@ def decompose(predict: Predict, count: int, modalities: int, chunk: int = CHUNK)
     return Decomposition(full, unimodal, bimodal, full - unimodal - bimodal)
 
 
-def leakage(
-    predict_orders: Predict, count: int, modalities: int, deviation: float = 1, chunk: int = CHUNK
-) -> float:
-    """How much higher orders predict that lower ones could: mean |UC(y_2 + ...)| + |BI(y_3 + ...)|.
+def leakage(predict_orders: Predict, count: int, modalities: int, deviation: float = 1) -> float:
+    """Return how much the higher orders predict that lower ones could have.
 
-    `predict_orders` maps indices [K, M] to [M, K, Q], as `JointTraining.by_order` does. The result
-    is in units of `deviation`, the standard deviation of the training targets.
+    That is the mean of |unimodal part of (y_2 + ...)| + |bimodal part of (y_3 + ...)|, in units of
+    `deviation`, the standard deviation of the training targets. `predict_orders` maps indices
+    [K, M] to [M, K, Q], as `JointTraining.by_order` does.
     """
 
     def predict(indices: Tensor) -> Tensor:
         orders = predict_orders(indices).double()
         return torch.cat([orders[1:].sum(0), orders[2:].sum(0)], 1)
 
-    parts = decompose(predict, count, modalities, chunk)
+    parts = decompose(predict, count, modalities)
     leaked = parts.unimodal.chunk(2, 1)[0].abs() + parts.bimodal.chunk(2, 1)[1].abs()
     return float(leaked.mean()) / deviation
 
 
 def recombine(inputs: Sequence[Input], indices: Tensor) -> list[Input]:
-    """The K examples that `indices` [K, M] describes."""
+    """Return K examples that take modality m from the rows `indices[:, m]`."""
     return [take_rows(x, rows) for x, rows in zip(inputs, indices.T, strict=True)]
 
 
 def largest_count(modalities: int, grid: int = MAX_GRID) -> int:
-    """The most examples whose recombinations number no more than `grid`."""
+    """Return the largest number of examples that have at most `grid` recombinations."""
     count = round(grid ** (1 / modalities))
     return count if count**modalities <= grid else count - 1
 
@@ -95,7 +95,7 @@ def largest_count(modalities: int, grid: int = MAX_GRID) -> int:
 def _marginals(
     predict: Predict, count: int, modalities: int, chunk: int, subsets: set[tuple[int, ...]]
 ) -> dict[tuple[int, ...], Tensor]:
-    """For each subset, [N, Q]: the mean logits when its modalities all come from example i."""
+    """Return, for each subset, the mean logits [N, Q] when its modalities are from example i."""
     if not 1 <= count <= largest_count(modalities):
         raise UniterError(
             f"Cannot recombine {count:,} examples of {modalities} modalities. Use from 1 to "

@@ -1,4 +1,4 @@
-"""One expert for each modality, mixed evenly or by a gate."""
+"""Mixtures of experts: each modality has its own head, and their predictions are mixed."""
 
 import math
 from collections.abc import Sequence
@@ -10,20 +10,20 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from uniter.config import Probability
-from uniter.fusion.decision import (
+from uniter.fusion.base import (
     HIDDEN_DIM,
     DecisionFusion,
+    Input,
     Link,
     LossFunction,
     ZeroLinear,
-    predictor,
+    decision_head,
 )
-from uniter.fusion.inputs import Input
 from uniter.model.layers import Float32Linear
 
 
 class Mixture(DecisionFusion):
-    """The logits of sum_m g_m p_m, where p_m is what the expert of modality m predicts."""
+    """The base of mixtures. It returns the logits of sum_m g_m p_m, for predictions p_m."""
 
     def __init__(
         self,
@@ -37,24 +37,25 @@ class Mixture(DecisionFusion):
         super().__init__(input_dims, output_dim)
         self.link = link
         self.experts = nn.ModuleList(
-            predictor(nn.Linear(width, hidden_dim), dropout, Float32Linear(hidden_dim, output_dim))
+            decision_head(
+                nn.Linear(width, hidden_dim), dropout, Float32Linear(hidden_dim, output_dim)
+            )
             for width in input_dims
         )
         self.build_gate()
 
     def build_gate(self) -> None:
-        """Add whatever `log_gates` needs."""
+        """Add the modules that `log_gates` needs."""
 
     def log_gates(self, inputs: list[Tensor]) -> Tensor | float:
-        """log g, which broadcasts to [B, M, output_dim]."""
+        """Return log g, which broadcasts to [B, M, output_dim]."""
         raise NotImplementedError
 
-    def opinions(self, inputs: list[Tensor]) -> list[Tensor]:
-        """Each expert's logits."""
+    def expert_logits(self, inputs: list[Tensor]) -> list[Tensor]:
         return [expert(x) for expert, x in zip(self.experts, inputs, strict=True)]
 
     def fuse(self, inputs: list[Tensor]) -> Tensor:
-        logits, log_gates = torch.stack(self.opinions(inputs), 1), self.log_gates(inputs)
+        logits, log_gates = torch.stack(self.expert_logits(inputs), 1), self.log_gates(inputs)
 
         def mixed(log_probabilities: Tensor) -> Tensor:
             return (log_gates + log_probabilities).logsumexp(1)
@@ -70,17 +71,17 @@ class Mixture(DecisionFusion):
 
 
 class AverageProbability(Mixture):
-    """g_m = 1 / M. Each expert trains on its own loss, as a separate model would."""
+    """An even mixture. Each expert trains on its own loss, as a separate model would."""
 
     def log_gates(self, inputs: list[Tensor]) -> float:
         return -math.log(len(inputs))
 
     def loss(self, inputs: Sequence[Input], loss_fn: LossFunction) -> Tensor:
-        return torch.stack(list(map(loss_fn, self.opinions(self.prepare(inputs))))).sum(0)
+        return torch.stack(list(map(loss_fn, self.expert_logits(self.prepare(inputs))))).sum(0)
 
 
 class TiedMixtureOfExperts(Mixture):
-    """g = softmax(G [x_1; ...; x_M]), shared by all labels. It starts even."""
+    """A mixture with one gate for all labels, g = softmax(G [x_1; ...; x_M]). It starts even."""
 
     tied: ClassVar[bool] = True
 
@@ -96,6 +97,6 @@ class TiedMixtureOfExperts(Mixture):
 
 
 class UntiedMixtureOfExperts(TiedMixtureOfExperts):
-    """Each label has its own gate."""
+    """A mixture with a gate for each label."""
 
     tied = False

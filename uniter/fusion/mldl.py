@@ -10,15 +10,13 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 
 from uniter.errors import UniterError
-from uniter.fusion.base import FeatureFusion
-from uniter.fusion.inputs import Input, Padded, as_sequence, as_vector
-from uniter.fusion.recurrent import AttentiveBiLSTM
+from uniter.fusion.base import FeatureFusion, Input, Padded, as_sequence, as_vector
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU}
 
 
 class LabelDistributionFusion(FeatureFusion):
-    """A linear map of x_F = [d_1 u_1; ...; d_M u_M], where u_m = phi(W_m x_m + b_m).
+    """Static MLDL: a linear map of x_F = [d_1 u_1; ...; d_M u_M], with u_m = phi(W_m x_m + b_m).
 
     The last input is the side information, and alone decides the weights d. With `fuse_side` it
     is also one of the modalities. That is the default for two inputs, where there would otherwise
@@ -57,19 +55,19 @@ class LabelDistributionFusion(FeatureFusion):
         self.output = nn.Linear(fused_width, output_dim)
 
     def build_recurrence(self, widths: list[int]) -> tuple[list[int], int]:
-        """Add a variant's LSTMs. Gives the widths that reach `projections`, and `output`."""
+        """Add any LSTMs, and return the input widths of `projections` and of `output`."""
         return widths, self.modalities * self.hidden_dim
 
     def fuse(self, inputs: list[Any]) -> Tensor:
         return self.output(self.weigh(inputs, inputs[-1]))
 
     def weigh(self, inputs: list[Tensor], side: Tensor) -> Tensor:
-        """[..., d_m] for each modality -> x_F [..., M * hidden_dim]."""
+        """Map [..., width] for each modality to x_F [..., M * hidden_dim]."""
         u = torch.stack([W(inputs[m]) for m, W in enumerate(self.projections)], -2)
         return (self.distribution(side)[..., None] * self.phi(u)).flatten(-2)
 
     def distribution(self, side: Tensor) -> Tensor:
-        """[..., side width] -> d [..., M]."""
+        """Map the side information [..., width] to the weights d [..., M]."""
         return self.gate(side).softmax(-1)
 
     def readings(self, inputs: Sequence[Input]) -> dict[str, Tensor]:
@@ -77,7 +75,7 @@ class LabelDistributionFusion(FeatureFusion):
 
 
 class EarlyLabelDistributionFusion(LabelDistributionFusion):
-    """For aligned streams: forms x_F at every step, then reads it with one BiLSTM."""
+    """MLDL for aligned streams. It forms x_F at every step, then reads it with one BiLSTM."""
 
     temporal = True
 
@@ -95,7 +93,7 @@ class EarlyLabelDistributionFusion(LabelDistributionFusion):
 
 
 class LateLabelDistributionFusion(LabelDistributionFusion):
-    """For unaligned streams: reads each with its own BiLSTM, then weighs the results."""
+    """MLDL for unaligned streams. It reads each with its own BiLSTM, then weighs the results."""
 
     temporal = True
 
@@ -108,10 +106,41 @@ class LateLabelDistributionFusion(LabelDistributionFusion):
         return self.output(self.weigh(pooled, as_vector(inputs[-1])))
 
 
-def _aligned(inputs: list[Input]) -> tuple[list[Tensor], Tensor]:
-    """[B, T, d] for each input, and the mask [B, T] of steps that any sequence has.
+class AttentiveBiLSTM(nn.Module):
+    """A BiLSTM with attention over time, from [B, T, width] to [B, 2 * hidden_dim].
 
-    A vector holds at every step, and a sequence is zero at the steps that it lacks.
+    Each direction reads the real steps first, so padding cannot affect them. Packing would do the
+    same, but needs the lengths on the CPU. A sequence without real steps gives zeros.
+    """
+
+    def __init__(self, width: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.forwards = nn.LSTM(width, hidden_dim, batch_first=True)
+        self.backwards = nn.LSTM(width, hidden_dim, batch_first=True)
+        self.score = nn.Linear(2 * hidden_dim, 1, bias=False)
+
+    def forward(self, sequence: Padded) -> Tensor:
+        values, mask = sequence.zeroed(), sequence.mask
+        steps = torch.arange(mask.shape[1], device=mask.device)
+        forwards = _run_in_order(self.forwards, values, torch.where(mask, steps, len(steps)))
+        backwards = _run_in_order(self.backwards, values, torch.where(mask, -steps, len(steps)))
+        states = torch.cat([forwards, backwards], 2)
+        scores = self.score(states).squeeze(2)
+        attention = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(1) * mask
+        return (attention[:, None] @ states).squeeze(1)
+
+
+def _run_in_order(lstm: nn.LSTM, values: Tensor, sort_keys: Tensor) -> Tensor:
+    """Return the state at each step, when steps are read in the order of `sort_keys` [B, T]."""
+    order = sort_keys.argsort(1)[..., None]
+    states, _ = lstm(values.take_along_dim(order, 1))
+    return states.take_along_dim(order.argsort(1), 1)
+
+
+def _aligned(inputs: list[Input]) -> tuple[list[Tensor], Tensor]:
+    """Return each input as [B, T, d], and the mask [B, T] of the steps that any sequence has.
+
+    A vector is repeated at every step, and a sequence is zero at the steps that it lacks.
     """
     masks = [x.mask for x in inputs if isinstance(x, Padded)] or [as_sequence(inputs[0]).mask]
     steps = max(mask.shape[1] for mask in masks)

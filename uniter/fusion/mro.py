@@ -12,24 +12,25 @@ from torch import Tensor, nn
 
 from uniter.config import Probability
 from uniter.errors import UniterError
-from uniter.fusion.base import FeatureFusion
-from uniter.fusion.decision import (
+from uniter.fusion.base import (
     HIDDEN_DIM,
     DecisionFusion,
+    FeatureFusion,
+    Input,
     Link,
     LossFunction,
     ZeroLinear,
-    predictor,
+    decision_head,
 )
-from uniter.fusion.inputs import Input
-from uniter.fusion.single import Single
+from uniter.fusion.registry import build_fusion, find_fusion
+from uniter.fusion.simple import Single
 from uniter.model.layers import Float32Linear
 
 MAX_MODALITIES = 8  # 255 branches
 
 
 class Order(nn.Module):
-    """y_i: the sum of the branches that see exactly i modalities."""
+    """The branches that see exactly i modalities. Its output, y_i, is the sum of their logits."""
 
     def __init__(self, branches: dict[tuple[int, ...], nn.Module], detach: bool) -> None:
         super().__init__()
@@ -44,7 +45,7 @@ class Order(nn.Module):
 
 
 class JointTraining(DecisionFusion):
-    """A branch for every subset of the modalities. Their logits add up, and share one loss.
+    """A fusion with a branch for each subset of modalities, whose summed logits share one loss.
 
     A branch of several modalities starts with the feature fusion `branch`. With `detach`, only
     the unimodal branches send gradients to the inputs. Logits add up alike under every `link`.
@@ -66,8 +67,6 @@ class JointTraining(DecisionFusion):
         branch_options: dict[str, JsonValue] | None = None,
         detach: bool | None = None,
     ) -> None:
-        from uniter.fusion.registry import build_fusion, find_fusion  # whose table lists this class
-
         super().__init__(input_dims, output_dim)
         modalities = len(input_dims)
         if modalities > MAX_MODALITIES:
@@ -85,7 +84,7 @@ class JointTraining(DecisionFusion):
                 if len(subset) > 1
                 else Single(widths, hidden_dim)
             )
-            return predictor(fusion, dropout, self.last_layer(hidden_dim, output_dim))
+            return decision_head(fusion, dropout, self.last_layer(hidden_dim, output_dim))
 
         self.orders = nn.ModuleList()
         for size in range(1, modalities + 1):
@@ -94,7 +93,7 @@ class JointTraining(DecisionFusion):
             self.orders.append(Order(branches, detach=detach and size > 1))
 
     def by_order(self, inputs: Sequence[Input]) -> Tensor:
-        """y_1 to y_M, as [M, B, output_dim]."""
+        """Return the logits of each order, y_1 to y_M, as [M, B, output_dim]."""
         inputs = self.prepare(inputs)
         return torch.stack([order(inputs) for order in self.orders])
 
@@ -103,7 +102,7 @@ class JointTraining(DecisionFusion):
 
 
 class ResidualOptimisation(JointTraining):
-    """Each order has its own loss, and learns only what the lower orders leave."""
+    """MRO, in which each order has its own loss and learns only what the lower orders leave."""
 
     detach_by_default = True
 
@@ -117,7 +116,7 @@ class ResidualOptimisation(JointTraining):
 
 
 class SequentialResidualOptimisation(JointTraining):
-    """Stage i trains order i + 1 alone. An order gives exactly zero until its stage comes."""
+    """Sequential MRO. Stage i trains only order i + 1, whose output is zero until then."""
 
     detach_by_default = True
     last_layer = ZeroLinear
@@ -127,23 +126,23 @@ class SequentialResidualOptimisation(JointTraining):
         return len(self.orders)
 
     def stage_of(self, parameter_name: str) -> int:
-        """Takes names within any enclosing model too, whose other parameters are in stage 0."""
-        found = re.search(r"\borders\.(\d+)\.branches\.", parameter_name)
-        return int(found[1]) if found else 0
+        """Return the stage that trains this parameter, which is 0 for any outside the fusion."""
+        match = re.search(r"\borders\.(\d+)\.branches\.", parameter_name)
+        return int(match[1]) if match else 0
 
     def by_order(self, inputs: Sequence[Input]) -> Tensor:
         inputs = self.prepare(inputs)
-        return torch.stack([self._predict(stage, inputs) for stage in range(self.stages)])
+        return torch.stack([self._run_order(stage, inputs) for stage in range(self.stages)])
 
     def loss(self, inputs: Sequence[Input], loss_fn: LossFunction) -> Tensor:
         if not 0 <= self.stage < self.stages:
             raise UniterError(f"There is no stage {self.stage}. Use 0 to {self.stages - 1}.")
         inputs = self.prepare(inputs)
-        so_far = (self._predict(stage, inputs) for stage in range(self.stage + 1))
+        so_far = (self._run_order(stage, inputs) for stage in range(self.stage + 1))
         return loss_fn(reduce(torch.add, so_far))
 
-    def _predict(self, stage: int, inputs: list[Input]) -> Tensor:
-        """Any stage but the current one runs frozen: without gradients or dropout."""
+    def _run_order(self, stage: int, inputs: list[Input]) -> Tensor:
+        """Run one order. All but the current one run without gradients or dropout."""
         order, current = self.orders[stage], stage == self.stage
         order.train(self.training and current)
         with torch.set_grad_enabled(torch.is_grad_enabled() and current):

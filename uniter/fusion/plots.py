@@ -27,10 +27,10 @@ STYLE: Any = {
 def plot_interactions(
     path: Path, shares: Mapping[str, float], scores: Mapping[str, float], metric: str = "score"
 ) -> None:
-    """Write a PNG: each part's share of the variance, beside the `metric` that each scores."""
+    """Write a PNG of each part's share of the variance, beside its score on `metric`."""
     figure = Figure(figsize=(10, 1 + 0.5 * max(len(shares), len(scores))))
     left, right = figure.subplots(1, 2)
-    _bars(left, shares, "Sharding of the logits' variance", "{:.1%}", "tab:blue")
+    _bars(left, shares, "Share of the logits' variance", "{:.1%}", "tab:blue")
     _bars(right, scores, metric, "{:.3f}", "tab:orange")
     _save(figure, path)
 
@@ -43,7 +43,7 @@ def plot_readings(
     modalities: Sequence[str],
     title: str = "Mean gate",
 ) -> None:
-    """Write a PNG of `table` [labels, modalities], from 0 to 1. Shows the first `MAX_LABELS`."""
+    """Write a PNG heat map of the first rows of `table` [labels, modalities], from 0 to 1."""
     values = np.asarray(table, float)[:MAX_LABELS]
     if len(labels) > MAX_LABELS:
         title += f" (first {MAX_LABELS} of {len(labels):,} labels)"
@@ -51,8 +51,8 @@ def plot_readings(
     figure.suptitle(title)
     axes = figure.subplots()
     axes.imshow(values, cmap="Blues", vmin=0, vmax=1, aspect="auto")
-    axes.set_xticks(range(len(modalities)), _short(modalities), rotation=30, ha="right")
-    axes.set_yticks(range(len(values)), _short(labels[:MAX_LABELS]))
+    axes.set_xticks(range(len(modalities)), _shortened(modalities), rotation=30, ha="right")
+    axes.set_yticks(range(len(values)), _shortened(labels[:MAX_LABELS]))
     axes.tick_params(length=0)
     axes.spines[:].set_visible(False)
     for row, column in np.argwhere(np.isfinite(values)).tolist():
@@ -63,14 +63,14 @@ def plot_readings(
 
 
 def _bars(axes: Axes, values: Mapping[str, float], title: str, form: str, colour: str) -> None:
-    bars = axes.barh(_short(list(values)), list(values.values()), color=colour)
+    bars = axes.barh(_shortened(list(values)), list(values.values()), color=colour)
     axes.bar_label(bars, fmt=form, padding=3)
     axes.set(title=title, xticks=[], xmargin=0.25)
     axes.spines["bottom"].set_visible(False)
     axes.invert_yaxis()
 
 
-def _short(names: Sequence[str]) -> list[str]:
+def _shortened(names: Sequence[str]) -> list[str]:
     lines = (" ".join(name.split()) for name in names)
     return [x if len(x) <= MAX_CHARACTERS else x[: MAX_CHARACTERS - 1] + "…" for x in lines]
 

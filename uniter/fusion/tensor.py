@@ -1,4 +1,4 @@
-"""The tensor fusion network (Zadeh et al., 2017)."""
+"""Fusions by outer product: the tensor fusion network and its low-rank form."""
 
 import math
 import os
@@ -20,17 +20,16 @@ CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class TensorFusion(FeatureFusion):
-    """A linear map of the outer product of all z_m = [x_m; 1].
+    """The tensor fusion network (Zadeh et al., 2017): a linear map of z_1 x ... x z_M.
 
-    Inputs wider than `max_width` are first projected down to it. The default is the largest
-    width that keeps `weight` within `DEFAULT_WEIGHTS`.
+    The outer product is of all z_m = [x_m; 1]. Inputs wider than `max_width` are first projected
+    down to it. The default is the largest width that keeps `weight` within `DEFAULT_WEIGHTS`.
 
     Attributes:
         axes: the modalities from narrowest to widest.
         weight: [output_dim, *(width + 1 for each of `axes`)].
-        split: the axes from here on form an outer product, which meets `weight` in one GEMM. The
-            others are then contracted one by one, so the whole product is built only where
-            nothing else is smaller.
+        split: the axes from here on form an outer product, which is multiplied by `weight`.
+            The other axes are then contracted one by one. The split minimises the intermediates.
     """
 
     def __init__(
@@ -42,7 +41,7 @@ class TensorFusion(FeatureFusion):
         memory_gib: PositiveFloat | None = None,
     ) -> None:
         super().__init__(input_dims, output_dim)
-        max_width = max_width or _widest(input_dims, output_dim, DEFAULT_WEIGHTS)
+        max_width = max_width or _default_max_width(input_dims, output_dim)
         self.axes = sorted(range(len(input_dims)), key=lambda m: input_dims[m])
         sizes = [min(input_dims[m], max_width) + 1 for m in self.axes]
         _check_memory(sizes, output_dim, memory_gib or _memory_gib())
@@ -72,10 +71,54 @@ class TensorFusion(FeatureFusion):
         return fused + self.bias
 
 
-def _widest(input_dims: Sequence[int], output_dim: int, weights: int) -> int:
-    """The largest `max_width` that needs no more than `weights`, or else 1."""
+class LowRankFusion(FeatureFusion):
+    """Low-rank multimodal fusion (Liu et al., 2018): sum_r w_r * prod_m [x_m; 1] U_mr + b.
+
+    This is a `TensorFusion` whose weights have rank `rank`. The product over modalities comes
+    first. Summing first, as the paper's Equation 6 does, collapses to rank one.
+    """
+
+    def __init__(
+        self, input_dims: Sequence[int], output_dim: int, *, rank: PositiveInt = 4
+    ) -> None:
+        super().__init__(input_dims, output_dim)
+        self.rank = rank
+        self.factors = nn.ModuleList(
+            Factor(width, rank * output_dim, 1 / len(input_dims)) for width in input_dims
+        )
+        self.weight = nn.Parameter(torch.empty(rank))
+        self.bias = nn.Parameter(torch.empty(output_dim))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        nn.init.constant_(self.weight, self.rank**-0.5)
+        nn.init.zeros_(self.bias)
+
+    def fuse(self, inputs: list[Tensor]) -> Tensor:
+        product = reduce(torch.mul, (U(x) for U, x in zip(self.factors, inputs, strict=True)))
+        return (product.unflatten(1, (self.rank, -1)) * self.weight[:, None]).sum(1) + self.bias
+
+
+class Factor(nn.Linear):
+    """One modality's U_mr for all r, as a linear layer whose bias stands for the appended 1.
+
+    For inputs of unit variance, outputs start with unit variance, and the bias supplies all but
+    `input_variance` of it. Without so large a bias, a product of factors would be nearly all its
+    highest-order term, which is noise.
+    """
+
+    def __init__(self, in_features: int, out_features: int, input_variance: float) -> None:
+        self.input_variance = input_variance
+        super().__init__(in_features, out_features)
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=(self.input_variance / self.in_features) ** 0.5)
+        nn.init.normal_(self.bias, std=(1 - self.input_variance) ** 0.5)
+
+
+def _default_max_width(input_dims: Sequence[int], output_dim: int) -> int:
     for width in range(max(input_dims), 1, -1):
-        if math.prod(min(d, width) + 1 for d in input_dims) * output_dim <= weights:
+        if math.prod(min(d, width) + 1 for d in input_dims) * output_dim <= DEFAULT_WEIGHTS:
             return width
     return 1
 
