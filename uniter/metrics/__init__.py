@@ -1,5 +1,5 @@
 """The official scores of the downstream tasks."""
 
-from uniter.metrics.vqa import vqa_accuracy
+from uniter.metrics.answers import vqa_accuracy
 
 __all__ = ["vqa_accuracy"]

@@ -1,10 +1,12 @@
+import json
 import unicodedata
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from uniter.metrics.spelling import answer_key, label_key
+from uniter.metrics import vqa_accuracy
+from uniter.metrics.answers import answer_key, label_key
 
 SAME = [
     ("1", "1.0", "\N{FULLWIDTH DIGIT ONE}"),
@@ -40,3 +42,21 @@ def test_the_habits_of_typing_an_answer_do_not_apply_to_labels():
 def test_the_unicode_form_and_outer_spaces_never_matter(text):
     for key in label_key, answer_key:
         assert key(f"\xa0{unicodedata.normalize('NFD', text)}\n") == key(text)
+
+
+def test_every_case_of_the_official_scorer(real_data):
+    lines = (real_data / "parity" / "vqa-accuracy.jsonl").read_text().splitlines()
+    cases = list(map(json.loads, lines))
+    assert len(cases) == 420
+    actual = [vqa_accuracy(case["prediction"], case["answers"]) for case in cases]
+    assert actual == pytest.approx([case["accuracy"] for case in cases])
+
+
+@pytest.mark.parametrize(("votes", "score"), [(0, 0), (1, 0.3), (2, 0.6), (3, 0.9), (4, 1), (9, 1)])
+def test_votes(votes, score):
+    assert vqa_accuracy("Two.", ["2"] * votes + ["3"] * (10 - votes)) == pytest.approx(score)
+
+
+def test_ten_equal_answers_are_compared_exactly_but_a_single_one_is_normalised():
+    assert vqa_accuracy("two", ["2"] * 10) == 0
+    assert vqa_accuracy("two", ["2"]) == 1

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import f1_score
 
-from uniter.metrics.classification import LabelCounts
+from uniter.metrics.scores import LabelCounts
 
 
 @given(st.integers(0, 999), st.floats(0.05, 0.6))
