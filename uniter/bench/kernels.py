@@ -1,4 +1,4 @@
-"""Each Triton kernel beside its library counterpart: speed, and error against the reference.
+"""The speed of each Triton kernel beside its library counterpart, and the error of both.
 
 Differentiable kernels are timed forward and backward with dropout, and checked without it, since
 no two of them draw the same mask.
@@ -33,7 +33,7 @@ Run = Callable[[], Sequence[Tensor]]
 
 @dataclass(frozen=True)
 class Workload:
-    """By default, a step of UNITER-base. The library's layers are compiled with `backend`."""
+    """The sizes to run at, by default a step of UNITER-base. `backend` compiles the baselines."""
 
     device: torch.device
     dtype: torch.dtype = torch.bfloat16
@@ -57,8 +57,8 @@ class Workload:
         return torch.compile(function, backend=self.backend, fullgraph=True, dynamic=False)
 
 
-class Contest(NamedTuple):
-    """What to time and what to check, each by the contender's name."""
+class Case(NamedTuple):
+    """The functions to time and those to check against `reference`, by implementation."""
 
     timed: dict[str, Run]
     checked: dict[str, Run]
@@ -66,34 +66,34 @@ class Contest(NamedTuple):
 
 
 def bench_kernels() -> dict[str, Any]:
-    """Without a GPU that the kernels fit, this times only batched IPOT against its reference."""
+    """Compare each kernel, or only batched IPOT where there is no GPU that the kernels support."""
     on_gpu = torch.cuda.is_available()
     work = Workload(torch.device("cuda" if on_gpu else "cpu"))
     fits = device_fits(work.device)
-    contests = CONTESTS if fits else {"batched_ipot": _batched_ipot}
+    cases = CASES if fits else {"batched_ipot": partial(_transport, ipot, _one_at_a_time)}
     torch.manual_seed(0)
     return describe(work.device) | {
         "triton_kernels": fits,
         "examples": work.examples,
         "tokens": work.tokens,
         "cases": [
-            {"name": name} | compare(contest(work), graphs=fits)
-            for name, contest in tqdm(contests.items(), "Timing")
+            {"name": name} | compare(build(work), graphs=fits)
+            for name, build in tqdm(cases.items(), "Timing")
         ],
     }
 
 
-def compare(contest: Contest, graphs: bool) -> dict[str, Any]:
-    """Errors, as shares of the reference's largest value, and median times.
+def compare(case: Case, graphs: bool) -> dict[str, Any]:
+    """Return the errors, as fractions of the reference's largest value, and the median times.
 
-    `eager` counts the host's time to launch, and `graphed` the GPU's time alone.
+    `eager` includes the host's time to launch, and `graphed` is the GPU's time alone.
     """
-    expected = contest.reference()
-    errors = {name: _error(run(), expected) for name, run in contest.checked.items()}
-    clocks = {"eager": _eager} | ({"graphed": _graphed} if graphs else {})
+    expected = case.reference()
+    errors = {name: _error(run(), expected) for name, run in case.checked.items()}
+    timers = {"eager": _time_eager} | ({"graphed": _time_graphed} if graphs else {})
     microseconds = {
-        mode: {name: clock(run) for name, run in contest.timed.items()}
-        for mode, clock in clocks.items()
+        mode: {name: timer(run) for name, run in case.timed.items()}
+        for mode, timer in timers.items()
     }
     speedup = {mode: times["baseline"] / times["uniter"] for mode, times in microseconds.items()}
     return {"largest_error": errors, "microseconds": microseconds, "speedup": speedup}
@@ -105,13 +105,13 @@ def _error(results: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return torch.stack([(x - y).abs().max() / y.abs().max() for x, y in pairs]).max().item()
 
 
-def _eager(run: Run) -> float:
+def _time_eager(run: Run) -> float:
     run()  # compiles
     timer = Timer("run()", globals={"run": run}, num_threads=torch.get_num_threads())
     return 1e6 * timer.blocked_autorange(min_run_time=0.5).median
 
 
-def _graphed(run: Run) -> float:
+def _time_graphed(run: Run) -> float:
     from triton.testing import do_bench_cudagraph
 
     return 1e3 * do_bench_cudagraph(run, return_mode="median")
@@ -119,10 +119,12 @@ def _graphed(run: Run) -> float:
 
 def _layer(
     ours: Callable, library: Callable, reference: Callable, inputs: list[Tensor], gradient: Tensor
-) -> Contest:
-    """Each function takes the inputs and then a dropout probability."""
+) -> Case:
+    """Build the case of a differentiable layer, called as `function(*inputs, dropout)`."""
 
-    def both_ways(function: Callable, probability: float, dtype: torch.dtype) -> Sequence[Tensor]:
+    def forward_backward(
+        function: Callable, probability: float, dtype: torch.dtype
+    ) -> Sequence[Tensor]:
         leaves = [tensor.detach().to(dtype).requires_grad_() for tensor in inputs]
         output = function(*leaves, probability)
         return output.detach(), *torch.autograd.grad(output, leaves, gradient.to(dtype))
@@ -130,19 +132,18 @@ def _layer(
     def runs(probability: float) -> dict[str, Run]:
         sides = {"uniter": ours, "baseline": library}
         return {
-            name: partial(both_ways, f, probability, gradient.dtype) for name, f in sides.items()
+            name: partial(forward_backward, f, probability, gradient.dtype)
+            for name, f in sides.items()
         }
 
-    return Contest(runs(DROPOUT), runs(0.0), partial(both_ways, reference, 0.0, torch.float32))
+    return Case(runs(DROPOUT), runs(0.0), partial(forward_backward, reference, 0.0, torch.float32))
 
 
-def _attention(work: Workload) -> Contest:
+def _attention(work: Workload) -> Case:
     from uniter.ops.kernels.attention import ShortAttention
 
-    segments, heads = (
-        to_device(Layout.of(*work.lengths()).segments, work.device),
-        work.width // HEAD_SIZE,
-    )
+    segments = to_device(Layout.of(*work.lengths()).segments, work.device)
+    heads = work.width // HEAD_SIZE
     on_gpu = work.device.type == "cuda"
     library = FlashAttention(segments) if on_gpu else GroupedAttention(segments, heads)
     qkv = work.normal(work.tokens, 3, heads, HEAD_SIZE)
@@ -150,12 +151,11 @@ def _attention(work: Workload) -> Contest:
     return _layer(ShortAttention(segments), library, ReferenceAttention(segments), [qkv], gradient)
 
 
-def _norm(work: Workload) -> Contest:
+def _norm(work: Workload) -> Case:
     from uniter.ops.kernels.norm import dropout_add_norm
 
     def ours(*arguments: Any) -> Tensor:
-        update, bias, residual, weight, norm_bias, probability = arguments
-        return dropout_add_norm(update, bias, residual, weight, norm_bias, EPS, probability)
+        return dropout_add_norm(*arguments[:-1], EPS, arguments[-1])
 
     def plain(*arguments: Any) -> Tensor:
         update, bias, residual, weight, norm_bias, probability = arguments
@@ -167,7 +167,7 @@ def _norm(work: Workload) -> Contest:
     return _layer(ours, work.compiled(plain), plain, inputs, work.normal(*matrix))
 
 
-def _gelu(work: Workload) -> Contest:
+def _gelu(work: Workload) -> Case:
     from uniter.ops.kernels.gelu import bias_gelu
 
     def plain(values: Tensor, bias: Tensor, _: float) -> Tensor:
@@ -178,8 +178,8 @@ def _gelu(work: Workload) -> Contest:
     return _layer(lambda x, b, _: bias_gelu(x, b), work.compiled(plain), plain, inputs, gradient)
 
 
-def _transport(work: Workload, ours: Callable, baseline: Callable) -> Contest:
-    """Cosine costs, padded to the longest text and the most regions that there can be."""
+def _transport(ours: Callable, baseline: Callable, work: Workload) -> Case:
+    """Build a case of IPOT on cosine costs, padded to the longest text and the most regions."""
     sides = TEXT_TOKENS.most, REGIONS.most
     x, y = (F.normalize(work.normal(work.examples, n, work.width).float(), dim=2) for n in sides)
     masks = [
@@ -191,7 +191,7 @@ def _transport(work: Workload, ours: Callable, baseline: Callable) -> Contest:
         "uniter": lambda: [ours(costs, *masks)],
         "baseline": lambda: [baseline(costs, *masks)],
     }
-    return Contest(runs, runs, lambda: [_one_at_a_time(costs.double(), *masks)])
+    return Case(runs, runs, lambda: [_one_at_a_time(costs.double(), *masks)])
 
 
 def _one_at_a_time(costs: Tensor, row_mask: Tensor, column_mask: Tensor) -> Tensor:
@@ -202,33 +202,24 @@ def _one_at_a_time(costs: Tensor, row_mask: Tensor, column_mask: Tensor) -> Tens
     return plans
 
 
-def _batched_ipot(work: Workload) -> Contest:
-    return _transport(work, ipot, _one_at_a_time)
-
-
-def _ipot(work: Workload) -> Contest:
+def _ipot(work: Workload) -> Case:
     from uniter.ops.kernels.ipot import ipot as fused_ipot
 
-    return _transport(work, fused_ipot, ipot)
+    return _transport(fused_ipot, ipot, work)
 
 
-def _adamw(work: Workload) -> Contest:
-    """The check is of the first step, in which every weight moves by about the learning rate."""
+def _adamw(work: Workload) -> Case:
+    """Build the case of AdamW. Its first step, which moves every weight, is what is checked."""
     from uniter.ops.kernels.adamw import adamw_step
 
     start, gradient = (LEARNING_RATE * work.normal(work.parameters).float() for _ in range(2))
-    step, rate, scale, overflow = (start.new_tensor(x) for x in (0, LEARNING_RATE, 1, 0))
-    options: dict[str, Any] = ADAMW | {
-        "step": step,
-        "learning_rate": rate,
-        "grad_scale": scale,
-        "overflow": overflow,
-    }
+    scalars = {"step": 0, "learning_rate": LEARNING_RATE, "grad_scale": 1, "overflow": 0}
+    options = ADAMW | {name: start.new_tensor(value) for name, value in scalars.items()}
     master, copy = start.clone(), start.to(work.dtype)
-    first, second = torch.zeros_like(start), torch.zeros_like(start)
+    exp_avg, exp_avg_sq = torch.zeros_like(start), torch.zeros_like(start)
 
     def ours() -> list[Tensor]:
-        adamw_step(master, gradient, first, second, copy, **options)
+        adamw_step(master, gradient, exp_avg, exp_avg_sq, copy, **options)
         return [master]
 
     def torch_step(dtype: torch.dtype, **options: Any) -> Run:
@@ -245,10 +236,10 @@ def _adamw(work: Workload) -> Contest:
 
     library = torch_step(torch.float32, fused=True, capturable=start.is_cuda)
     runs: dict[str, Run] = {"uniter": ours, "baseline": library}
-    return Contest(runs, runs, lambda: torch_step(torch.float64)())
+    return Case(runs, runs, lambda: torch_step(torch.float64)())
 
 
-CONTESTS = {
+CASES: dict[str, Callable[[Workload], Case]] = {
     "attention": _attention,
     "dropout_add_norm": _norm,
     "bias_gelu": _gelu,

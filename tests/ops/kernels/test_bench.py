@@ -8,12 +8,12 @@ from tests.ops.kernels.support import DEVICE, HALF, ON_GPU
 from uniter.bench import kernels
 
 
-@pytest.mark.parametrize("name", kernels.CONTESTS)
-def test_contenders_agree_with_the_reference(name, runnable, monkeypatch):
+@pytest.mark.parametrize("name", kernels.CASES)
+def test_kernels_and_baselines_agree_with_the_reference(name, runnable, monkeypatch):
     if not ON_GPU:
-        monkeypatch.setattr(kernels, "_eager", lambda run: len(run()))
+        monkeypatch.setattr(kernels, "_time_eager", lambda run: len(run()))
     work = kernels.Workload(DEVICE, HALF, examples=1, width=64, parameters=600, backend="aot_eager")
-    result = kernels.compare(kernels.CONTESTS[name](work), graphs=ON_GPU)
+    result = kernels.compare(kernels.CASES[name](work), graphs=ON_GPU)
     limit = 1e-4 if name in ("ipot", "adamw") else 4 * torch.finfo(HALF).eps
     assert all(0 < error < limit for error in result["largest_error"].values())
     assert list(result["speedup"]) == (["eager", "graphed"] if ON_GPU else ["eager"])
