@@ -2,33 +2,71 @@
 
 import logging
 import os
+import pickle
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
 from uniter.errors import UniterError
 from uniter.files import check_format_version, read_json, sha256
-from uniter.model import original
 from uniter.model.config import FORMAT_VERSION, UniterConfig
 
 logger = logging.getLogger(__name__)
 
-WORDS = "uniter.embeddings.word_embeddings.weight"
-TYPES = "uniter.embeddings.token_type_embeddings.weight"
+WORD_EMBEDDINGS = "uniter.embeddings.word_embeddings.weight"
+TYPE_EMBEDDINGS = "uniter.embeddings.token_type_embeddings.weight"
+REGION_PROJECTION = "uniter.img_embeddings.img_linear.weight"
+
+# Patterns in the names of the original UNITER code, which extend BERT's, and our replacements.
+RENAMES = {
+    r"^module\.": "",
+    r"^bert\.": "uniter.",
+    r"^(?=(embeddings|img_embeddings|encoder|pooler)\.)": "uniter.",
+    r"\.gamma$": ".weight",
+    r"\.beta$": ".bias",
+    r"\.attention\.output\.": ".attention_output.",
+    r"\.intermediate\.dense\.": ".intermediate.",
+    r"\.in_proj_(weight|bias)$": r".in_proj.\1",
+}
+# The second name of each tied weight, and its first.
+TIED_WEIGHTS = {
+    "cls.predictions.decoder.weight": WORD_EMBEDDINGS,
+    "cls.predictions.decoder.bias": "cls.predictions.bias",
+    "feat_regress.weight": REGION_PROJECTION,
+}
+
+# Config field -> the tensor and the axis that show it. The original's config files are not
+# updated when a task grows a table, so the tensors decide.
+SIZES = {
+    "vocab_size": (WORD_EMBEDDINGS, 0),
+    "hidden_size": (WORD_EMBEDDINGS, 1),
+    "max_position_embeddings": ("uniter.embeddings.position_embeddings.weight", 0),
+    "type_vocab_size": (TYPE_EMBEDDINGS, 0),
+    "intermediate_size": ("uniter.encoder.layer.0.intermediate.weight", 0),
+    "feature_size": (REGION_PROJECTION, 1),
+    "num_region_classes": ("region_classifier.net.3.weight", 0),
+}
+HEAD_SIZE = 64  # of every released BERT and UNITER
+DETECTOR = {"name": "bottom-up-attention"}  # the Caffe model behind all the original's features
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """
+    """Weights and config fields in memory. The `with_` and `without` methods return copies.
+
     Attributes:
-        tensors: under our names, with tied weights once.
-        fields: of the config.
-        file: the path of a checkpoint of the original code, for what lies beside it.
+        source: the folder, hub id or file, for messages.
+        tensors: the weights under our names, with tied weights once.
+        fields: the arguments of `UniterConfig`.
+        is_ours: whether this package saved it, and not BERT or the original code.
+        file: the path of a checkpoint of the original code, to find the files beside it.
     """
 
     source: str
@@ -39,19 +77,19 @@ class Checkpoint:
 
     @classmethod
     def read(cls, source: str | os.PathLike, **hub: Any) -> Self:
-        """`source` is a folder, a hub id or a file. `hub` takes options such as `revision`."""
+        """Read a folder, a hub id or a file. `hub` takes options such as `revision`."""
         name, path = os.fspath(source), Path(source)
         if path.is_file() and path.suffix != ".pt" and path.with_name("config.json").is_file():
             raise UniterError(f"{name} is part of a saved model. Give its folder, {path.parent}.")
         if path.is_file():
             logger.info("Reading %s (SHA-256 %s)", path, sha256(path))
-            tensors = original.read_tensors([path])
-            fields = original.config_fields(tensors, original.stated_config(path))
+            tensors = _read_tensors([path])
+            fields = _infer_fields(tensors, _config_beside(path))
             return cls(name, tensors, fields, file=path)
-        stated = read_fields(name, **hub)
-        is_ours = stated["model_type"] != "bert"
-        tensors = original.read_tensors(_weight_files(name, hub))
-        fields = stated if is_ours else original.config_fields(tensors, stated)
+        stored = read_fields(name, **hub)
+        is_ours = stored["model_type"] != "bert"
+        tensors = _read_tensors(_weight_files(name, hub))
+        fields = stored if is_ours else _infer_fields(tensors, stored)
         return cls(name, tensors, fields, is_ours)
 
     @property
@@ -70,18 +108,20 @@ class Checkpoint:
         return replace(self, fields=self.fields | fields)
 
     def with_token_types(self, count: int, like: int) -> Self:
-        """At least `count` token types, of which new ones start as the type `like`."""
-        have = self.config.type_vocab_size
-        if count <= have:
+        """Grow to at least `count` token types. New ones start as copies of the type `like`."""
+        current = self.config.type_vocab_size
+        if count <= current:
             return self
-        rows = [*range(have), *[like] * (count - have)]
-        grown = {name: self.tensors[name][rows] for name in [TYPES] if name in self.tensors}
-        return replace(self, tensors=self.tensors | grown).with_fields(type_vocab_size=count)
+        tensors = dict(self.tensors)
+        if (types := tensors.get(TYPE_EMBEDDINGS)) is not None:
+            tensors[TYPE_EMBEDDINGS] = types[[*range(current), *[like] * (count - current)]]
+        return replace(self, tensors=tensors).with_fields(type_vocab_size=count)
 
     def with_more_words(self, count: int) -> Self:
-        """`count` more words, with random embeddings."""
+        """Add `count` words with random embeddings."""
         config, grown = self.config, {}
-        for name, deviation in ((WORDS, config.initializer_range), ("cls.predictions.bias", 0)):
+        deviations = {WORD_EMBEDDINGS: config.initializer_range, "cls.predictions.bias": 0}
+        for name, deviation in deviations.items():
             if (old := self.tensors.get(name)) is not None:
                 grown[name] = torch.cat([old, deviation * torch.randn(count, *old.shape[1:])])
         size = config.vocab_size + count
@@ -89,23 +129,23 @@ class Checkpoint:
 
 
 def read_fields(source: str | os.PathLike, **hub: Any) -> dict[str, Any]:
-    """The config.json of a folder or hub id: ours or a BERT's."""
-    name = _existing(source)
-    stated, _ = PreTrainedConfig.get_config_dict(name, **hub)
-    if stated.get("model_type") not in (UniterConfig.model_type, "bert"):
+    """Read the config.json of a folder or hub id, which must be ours or a BERT's."""
+    name = _checked(source)
+    stored, _ = PreTrainedConfig.get_config_dict(name, **hub)
+    if stored.get("model_type") not in (UniterConfig.model_type, "bert"):
         raise UniterError(
             f"{name} has no config.json of a UNITER or BERT model. Give a saved model's "
             "folder, a hub id, or the path of one of the original's .pt files."
         )
-    if stated["model_type"] != "bert":
-        check_format_version(name, stated.get("format_version"), FORMAT_VERSION)
-    return stated
+    if stored["model_type"] != "bert":
+        check_format_version(name, stored.get("format_version"), FORMAT_VERSION)
+    return stored
 
 
 def find_file(source: str | os.PathLike, name: str, **hub: Any) -> Path | None:
-    """A file of a folder or hub id, if it has one of this name."""
-    found = cached_file(_existing(source), name, _raise_exceptions_for_missing_entries=False, **hub)
-    return Path(found) if found else None
+    """Return the path of the file `name` in a folder or hub id, or None if it has none."""
+    path = cached_file(_checked(source), name, _raise_exceptions_for_missing_entries=False, **hub)
+    return Path(path) if path else None
 
 
 def model_files(source: str) -> list[Path]:
@@ -115,19 +155,14 @@ def model_files(source: str) -> list[Path]:
     return [*_weight_files(source, {}), *filter(None, [find_file(source, "config.json")])]
 
 
-def _existing(source: str | os.PathLike) -> str:
+def _checked(source: str | os.PathLike) -> str:
+    """Return `source` as text. Refuse a path that does not exist and cannot be a hub id."""
     name = os.fspath(source)
-    if not Path(name).exists() and not _could_be_a_hub_id(name):
+    owner, *rest = name.split("/")
+    is_local = len(rest) > 1 or owner in ("", ".", "..", "~") or Path(owner).is_dir()
+    if (is_local or name.endswith((".pt", ".pth", ".bin"))) and not Path(name).exists():
         raise UniterError(f"{name} does not exist. Check the path.")
     return name
-
-
-def _could_be_a_hub_id(name: str) -> bool:
-    owner, *rest = name.split("/")
-    is_file_name = name.endswith((".pt", ".pth", ".bin"))
-    return not (
-        is_file_name or len(rest) > 1 or owner in ("", ".", "..", "~") or Path(owner).is_dir()
-    )
 
 
 def _weight_files(source: str, hub: dict[str, Any]) -> list[Path]:
@@ -138,3 +173,78 @@ def _weight_files(source: str, hub: dict[str, Any]) -> list[Path]:
         if path:
             return [path]
     raise UniterError(f"{source} has no model.safetensors. Copy the whole folder again.")
+
+
+def _read_tensors(paths: list[Path]) -> dict[str, Tensor]:
+    """Read `.pt`, `.bin` or `.safetensors` files under our names, without running their code."""
+    tensors = convert({name: t for path in paths for name, t in _read_file(path).items()})
+    for copy, name in TIED_WEIGHTS.items():
+        # With `name` missing, it is for the caller to say which weights are lacking.
+        if copy in tensors and not (values := tensors.pop(copy)).equal(tensors.get(name, values)):
+            raise UniterError(
+                f"{paths[0]} has different values for {copy} and {name}, which UNITER ties. "
+                "Use a checkpoint in which they are tied."
+            )
+    return tensors
+
+
+def _read_file(path: Path) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        try:
+            if path.suffix == ".safetensors":
+                return load_file(path)
+            tensors = torch.load(file, map_location="cpu", weights_only=True)
+        except pickle.UnpicklingError as error:
+            raise UniterError(
+                f"{path} is damaged, or holds Python objects that could run code when loaded. "
+                "Copy it again, or save only the model's state_dict."
+            ) from error
+        except Exception as error:  # torch.load raises a different type for each kind of damage
+            cause = str(error).split(". ")[0] or type(error).__name__
+            raise UniterError(f"{path} is cut off or damaged ({cause}). Copy it again.") from error
+    for wrapper in ("model_state", "state_dict"):
+        if isinstance(tensors, dict) and wrapper in tensors:
+            tensors = tensors[wrapper]
+    if not isinstance(tensors, dict) or not all(isinstance(t, Tensor) for t in tensors.values()):
+        raise UniterError(f"{path} is not a model checkpoint: it must map names to tensors.")
+    return tensors
+
+
+def convert(original: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Rename the tensors, and stack each layer's query, key and value projections."""
+    tensors = {}
+    for name, tensor in original.items():
+        for pattern, replacement in RENAMES.items():
+            name = re.sub(pattern, replacement, name)
+        tensors[name] = tensor
+    tensors.pop("uniter.embeddings.position_ids", None)  # a range, which older BERTs saved
+    for query in [name for name in tensors if ".attention.self.query." in name]:
+        parts = [query.replace("query", part) for part in ("query", "key", "value")]
+        if all(part in tensors and tensors[part].shape == tensors[query].shape for part in parts):
+            stacked = torch.cat([tensors.pop(part) for part in parts])
+            tensors[query.replace("attention.self.query", "qkv")] = stacked
+    return tensors
+
+
+def _config_beside(checkpoint: Path) -> dict[str, Any]:
+    """Read the `model.json` beside a checkpoint, or where a run of the original code puts it."""
+    places = (checkpoint.with_name("model.json"), checkpoint.parent.parent / "log" / "model.json")
+    return next((read_json(place) for place in places if place.is_file()), {})
+
+
+def _infer_fields(tensors: dict[str, Tensor], stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the config fields that fit the tensors, and take the others from `stored`."""
+    sizes = {key: tensors[name].shape[i] for key, (name, i) in SIZES.items() if name in tensors}
+    matches = (re.match(r"uniter\.encoder\.layer\.(\d+)", name) for name in tensors)
+    last_layer = max((int(match[1]) for match in matches if match), default=0)
+    defaults: dict[str, Any] = {"num_hidden_layers": last_layer + 1}
+    if "hidden_size" in sizes:
+        if stored.get("hidden_size", sizes["hidden_size"]) != sizes["hidden_size"]:
+            raise UniterError(
+                f"The config beside the checkpoint says hidden_size {stored['hidden_size']}, but "
+                f"the weights have {sizes['hidden_size']}. Put the right model.json there, or none."
+            )
+        defaults["num_attention_heads"] = max(sizes["hidden_size"] // HEAD_SIZE, 1)
+    if sizes.get("feature_size") == UniterConfig.feature_size:
+        defaults["detector"] = DETECTOR
+    return defaults | UniterConfig.known_fields(stored) | sizes

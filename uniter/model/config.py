@@ -13,7 +13,7 @@ FORMAT_VERSION = 1
 
 
 class UniterConfig(PreTrainedConfig):
-    """The defaults are UNITER-base.
+    """The sizes and settings of a UNITER model. The defaults are UNITER-base.
 
     Attributes:
         feature_size: the width of a region feature.
@@ -49,12 +49,12 @@ class UniterConfig(PreTrainedConfig):
 
     @classmethod
     def from_preset(cls, name: str | Path, **overrides: Any) -> Self:
-        """`name` is "tiny", "base", "large" or a JSON file of config fields."""
-        return cls(**cls.own_fields(read_json(find_config("model", name))) | overrides)
+        """Build the config of "tiny", "base", "large" or a JSON file of config fields."""
+        return cls(**cls.known_fields(read_json(find_config("model", name))) | overrides)
 
     @staticmethod
-    def own_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of another config's fields, such as BERT's, that mean something here."""
+    def known_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those fields of another config, such as BERT's, that this class has too."""
         return {key: fields[key] for key in UniterConfig.__annotations__ if key in fields}
 
     @property
@@ -68,7 +68,7 @@ class UniterConfig(PreTrainedConfig):
 
     @property
     def vector_names(self) -> tuple[str, ...]:
-        return tuple(each["name"] for each in (self.fusion or {}).get("vectors", []))
+        return tuple(vector["name"] for vector in (self.fusion or {}).get("vectors", []))
 
     @property
     def head_size(self) -> int:

@@ -12,15 +12,16 @@ from transformers.activations import ACT2FN
 
 from uniter.batch import Layout
 from uniter.model.config import UniterConfig
-from uniter.model.layers import Dropout, LayerNorm, Linear
+from uniter.model.layers import Dropout, LayerNorm, Linear, linear_with_residual
 from uniter.ops.attention import Attention, prepare_attention
-from uniter.ops.residual import branch
 
 MAX_PACK_SIZES = 128
-CPU_ROWS = 16  # oneDNN multiplies matrices up to a tenth slower unless their rows are a multiple
+CPU_ROW_MULTIPLE = 16  # oneDNN multiplies matrices of other heights up to a tenth slower
 
 
 class AddAndNorm(nn.Module):
+    """The end of a sublayer: a linear layer, dropout, the residual and LayerNorm."""
+
     def __init__(self, input_size: int, config: UniterConfig) -> None:
         super().__init__()
         self.dense = Linear(input_size, config.hidden_size)
@@ -41,6 +42,8 @@ class AddAndNorm(nn.Module):
 
 
 class Block(nn.Module):
+    """One transformer layer: self-attention, then a feed-forward network."""
+
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.heads = config.num_attention_heads
@@ -53,9 +56,9 @@ class Block(nn.Module):
         self.output = AddAndNorm(config.intermediate_size, config)
 
     def forward(self, states: Tensor, attention: Attention, rows: Tensor | None = None) -> Tensor:
-        """[tokens, H] -> [tokens, H], or [len(rows), H] if only `rows` are wanted."""
+        """Map [tokens, H] to [tokens, H], or to [len(rows), H] if only `rows` are wanted."""
         if self.uses_kernels:
-            qkv, states = branch(states, self.qkv.weight, self.qkv.bias)
+            qkv, states = linear_with_residual(states, self.qkv.weight, self.qkv.bias)
         else:
             qkv = self.qkv(states)
         probability = self.attention_dropout if self.training else 0.0
@@ -70,14 +73,14 @@ class Block(nn.Module):
     def _finish_fused(self, context: Tensor, states: Tensor) -> Tensor:
         from uniter.ops.kernels.gelu import bias_gelu
 
-        inner, states = branch(
-            self.attention_output.fused(context, states), self.intermediate.weight
-        )
+        states = self.attention_output.fused(context, states)
+        inner, states = linear_with_residual(states, self.intermediate.weight)
         return self.output.fused(bias_gelu(inner, self.intermediate.bias), states)
 
 
 class Encoder(nn.Module):
-    """
+    """The stack of transformer layers.
+
     Attributes:
         gradient_checkpointing: keep only each block's input, and run the block again in the
             backward pass. transformers sets this, and the function that does it, by name.
@@ -92,11 +95,11 @@ class Encoder(nn.Module):
         self.layer = nn.ModuleList(Block(config) for _ in range(config.num_hidden_layers))
 
     def forward(self, states: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
-        """[tokens, H] -> [tokens, H], or [len(rows), H] if only `rows` are wanted."""
+        """Map [tokens, H] to [tokens, H], or to [len(rows), H] if only `rows` are wanted."""
         segments, tokens = layout.segments, len(states)
         # A fixed shape is worth its padding only to compiled code and to a GPU's allocator.
         if states.is_cpu and segments.real and not self.is_compiled:
-            segments = segments.trimmed(CPU_ROWS)
+            segments = segments.trimmed(CPU_ROW_MULTIPLE)
             states = states[: segments.lengths.sum()]
         attention = prepare_attention(
             segments, self.heads, self.head_size, states.dtype, self.uses_kernels

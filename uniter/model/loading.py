@@ -1,4 +1,4 @@
-"""`from_pretrained` for our folders, BERT and the original's files, with every tensor counted."""
+"""The base class of all models. It loads a checkpoint and accounts for every tensor in it."""
 
 import logging
 import os
@@ -30,7 +30,7 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     @property
     def stages(self) -> int:
-        """Training runs through this many stages, and each parameter trains in one of them."""
+        """The number of stages that training runs through. Each parameter trains in one."""
         return 1
 
     def stage_of(self, parameter: str) -> int:
@@ -63,7 +63,7 @@ class UniterPreTrainedModel(PreTrainedModel):
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
-        """What a task does to stored weights before they load, such as adding token types."""
+        """Return the checkpoint as this class needs it, such as with more token types."""
         return checkpoint
 
     @classmethod
@@ -71,20 +71,20 @@ class UniterPreTrainedModel(PreTrainedModel):
         cls,
         checkpoint: Checkpoint,
         config: UniterConfig,
-        afresh: Iterable[str] = (),
+        new_modules: Iterable[str] = (),
         ignore_mismatched_sizes: bool = False,
         output_loading_info: bool = False,
         **options: Any,
     ) -> Any:
-        """The modules `afresh` get new weights, whatever the checkpoint holds."""
-        source, afresh = checkpoint.source, tuple(afresh)
+        """Build the model with the checkpoint's weights, except for those in `new_modules`."""
+        source, new_modules = checkpoint.source, tuple(new_modules)
         # The original stores fp16, which is no format to go on training in.
         options.setdefault("dtype", config.dtype or "float32")
         with without_load_report():
             loaded: Any = super().from_pretrained(
                 None,
                 config=config,
-                state_dict=checkpoint.without(*afresh).tensors,
+                state_dict=checkpoint.without(*new_modules).tensors,
                 **options,
                 output_loading_info=True,
                 ignore_mismatched_sizes=True,
@@ -96,45 +96,43 @@ class UniterPreTrainedModel(PreTrainedModel):
                 f"{key} has the shape {list(stored)} in {source}, but the config needs "
                 f"{list(wanted)}. Pass ignore_mismatched_sizes=True to start such weights afresh."
             )
-        unasked = {key for key in info["missing_keys"] if not key.startswith(afresh)}
-        _account(source, model, info | {"missing_keys": unasked}, not checkpoint.is_ours)
+        missing = {key for key in info["missing_keys"] if not key.startswith(new_modules)}
+        _check_loaded(checkpoint, model, info | {"missing_keys": missing})
         model.name_or_path = model.config.name_or_path = source
         return (model, info) if output_loading_info else model
 
 
-def _account(
-    source: str, model: PreTrainedModel, info: dict[str, Any], may_be_text_only: bool
-) -> None:
+def _check_loaded(checkpoint: Checkpoint, model: PreTrainedModel, info: dict[str, Any]) -> None:
     """Fail unless each part of the model was loaded whole, or is one that may be new."""
+    source = checkpoint.source
     missing = _by_part(info["missing_keys"])
     unused = _by_part(info["unexpected_keys"])
     # Tied weights are left out here: they count under the part that owns them.
     parts = _by_part(name for name, _ in model.named_parameters())
     new = {part for part, names in parts.items() if names <= missing.get(part, set())}
     # BERT has no region embeddings, and some BERTs have no pooler.
-    text_only = may_be_text_only and "img_embeddings" in new
+    text_only = not checkpoint.is_ours and "img_embeddings" in new
     required = {"embeddings", "encoder"} if text_only else set(ENCODER_PARTS)
-    if lacking := [
-        n for part in missing if part in required or part not in new for n in missing[part]
-    ]:
+    optional = new - required
+    if lacking := [name for part in missing.keys() - optional for name in missing[part]]:
         raise UniterError(
-            f"{source} lacks weights that the model needs: {_some(lacking)}. "
+            f"{source} lacks weights that the model needs: {_first_few(lacking)}. "
             "Check that it is a whole UNITER or BERT checkpoint, and that its config fits it."
         )
     if extra := [name for part in ENCODER_PARTS for name in unused.get(part, ())]:
         raise UniterError(
-            f"{source} has encoder weights that the model has no place for: {_some(extra)}. "
+            f"{source} has encoder weights that the model has no place for: {_first_few(extra)}. "
             "Check that its config fits it."
         )
-    fresh = new | {key for key, *_ in info["mismatched_keys"]}
-    left = {"New and untrained": fresh, "Unused, as not in this model": unused}
-    if notes := [f"{what}: {', '.join(sorted(own))}." for what, own in left.items() if own]:
+    untrained = new | {key for key, *_ in info["mismatched_keys"]}
+    skipped = {"New and untrained": untrained, "Unused, as not in this model": unused}
+    if notes := [f"{why}: {', '.join(sorted(names))}." for why, names in skipped.items() if names]:
         kind = "the text-only model " if text_only else ""
         logger.warning("Loaded %s%s. %s", kind, source, " ".join(notes))
 
 
 def _by_part(names: Iterable[str]) -> dict[str, set[str]]:
-    """Groups weights by part of the encoder, or by head."""
+    """Group the names of weights by part of the encoder, or by head."""
     parts: dict[str, set[str]] = {}
     for name in names:
         name = name.removeprefix("uniter.")
@@ -143,14 +141,14 @@ def _by_part(names: Iterable[str]) -> dict[str, set[str]]:
     return parts
 
 
-def _some(names: list[str]) -> str:
+def _first_few(names: list[str]) -> str:
     more = f" and {len(names) - 4} more" if len(names) > 4 else ""
     return ", ".join(sorted(names)[:4]) + more
 
 
 @contextmanager
 def without_load_report() -> Iterator[None]:
-    """transformers' own report calls a missing weight harmless. Callers make their own."""
+    """Silence transformers' loading report, which calls a missing weight harmless."""
     verbosity = transformers_logging.get_verbosity()
     had_bars = transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()

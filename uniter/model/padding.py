@@ -1,4 +1,4 @@
-"""The padded tensors of the public call, to a packed batch and back."""
+"""Conversion between the padded tensors of a model's `forward` and a packed batch."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -13,13 +13,13 @@ from uniter.model.config import UniterConfig
 
 @dataclass(frozen=True)
 class Padding:
-    """Which places of a padded tensor [B, L, ...] are real, and their rows [real] in the pack."""
+    """The `mask` of real positions in a padded tensor [B, L, ...], and their `rows` in the pack."""
 
     mask: Tensor
     rows: Tensor
 
     def unpack(self, states: Tensor) -> Tensor:
-        """[tokens, H] -> [B, L, H], with zeros at padding."""
+        """Map [tokens, H] to [B, L, H], with zeros at padding."""
         result = states.new_zeros(*self.mask.shape, states.shape[1])
         result[self.mask] = states[self.rows]
         return result
@@ -27,6 +27,8 @@ class Padding:
 
 @dataclass(frozen=True)
 class PaddedInputs:
+    """A packed batch, and the padding that its text and its regions came with."""
+
     batch: PackedBatch
     text: Padding
     regions: Padding
@@ -44,7 +46,7 @@ class PaddedInputs:
         region_type_ids: Tensor | None = None,
         masked_regions: Tensor | None = None,
     ) -> Self:
-        """Takes the arguments of `UniterModel.forward`."""
+        """Check and pack the arguments of `UniterModel.forward`."""
         if input_ids is None:
             if region_features is None:
                 raise UniterError("Give input_ids, region_features or both.")
@@ -56,8 +58,8 @@ class PaddedInputs:
         check_shape("region_features", region_features, (len(input_ids), "n", config.feature_size))
         slots = region_features[..., 0].detach()
         region_boxes = check_shape("region_boxes", region_boxes, (*slots.shape, 4))
-        is_text = _given("attention_mask", attention_mask, input_ids, 1).bool()
-        is_region = _given("region_mask", region_mask, slots, 1).bool()
+        is_text = _or_default("attention_mask", attention_mask, input_ids, 1).bool()
+        is_region = _or_default("region_mask", region_mask, slots, 1).bool()
 
         text_lengths, region_counts = (m.sum(1).cpu().numpy() for m in (is_text, is_region))
         if not (text_lengths + region_counts).all():
@@ -65,12 +67,12 @@ class PaddedInputs:
         layout = Layout.of(text_lengths, region_counts)
         batch = PackedBatch(
             to_device(layout, slots.device),
-            _real(input_ids, is_text),
-            _real(_given("token_type_ids", token_type_ids, input_ids, 0), is_text),
-            _real(region_features, is_region),
-            _real(region_boxes, is_region),
-            _real(_given("region_type_ids", region_type_ids, slots, 1), is_region),
-            _real(_given("masked_regions", masked_regions, slots, 0), is_region).bool(),
+            _unpad(input_ids, is_text),
+            _unpad(_or_default("token_type_ids", token_type_ids, input_ids, 0), is_text),
+            _unpad(region_features, is_region),
+            _unpad(region_boxes, is_region),
+            _unpad(_or_default("region_type_ids", region_type_ids, slots, 1), is_region),
+            _unpad(_or_default("masked_regions", masked_regions, slots, 0), is_region).bool(),
         )
         _check_values(batch, config)
         text_rows, region_rows = (
@@ -81,26 +83,23 @@ class PaddedInputs:
 
 
 def check_shape(name: str, tensor: Tensor | None, shape: tuple[int | str, ...]) -> Tensor:
-    """A size given as a word may be anything."""
-    if (
-        tensor is None
-        or tensor.ndim != len(shape)
-        or any(
-            isinstance(w, int) and w != size for w, size in zip(shape, tensor.shape, strict=True)
-        )
-    ):
-        found = "is missing" if tensor is None else f"has the shape {list(tensor.shape)}"
-        raise UniterError(f"{name} {found}, and this model needs [{', '.join(map(str, shape))}].")
-    return tensor
+    """Return the tensor if it has this shape, in which a size that is a word may be anything."""
+    if tensor is not None and tensor.ndim == len(shape):
+        sizes = zip(tensor.shape, shape, strict=True)
+        if all(size == wanted or isinstance(wanted, str) for size, wanted in sizes):
+            return tensor
+    problem = "is missing" if tensor is None else f"has the shape {list(tensor.shape)}"
+    raise UniterError(f"{name} {problem}, and this model needs [{', '.join(map(str, shape))}].")
 
 
-def _given(name: str, tensor: Tensor | None, like: Tensor, default: int) -> Tensor:
+def _or_default(name: str, tensor: Tensor | None, like: Tensor, default: int) -> Tensor:
     if tensor is None:
         return torch.full_like(like, default, dtype=torch.long)
     return check_shape(name, tensor, like.shape)
 
 
-def _real(values: Tensor, mask: Tensor) -> Tensor:
+def _unpad(values: Tensor, mask: Tensor) -> Tensor:
+    """Return the real rows, or one row of zeros: a pack has no empty tensors."""
     real = values[mask]
     return real if len(real) else real.new_zeros(1, *real.shape[1:])
 

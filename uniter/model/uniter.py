@@ -1,4 +1,4 @@
-"""The UNITER encoder: one transformer over text and image regions."""
+"""The UNITER model: embeddings of text and of image regions, and one transformer over both."""
 
 from dataclasses import dataclass
 
@@ -9,15 +9,67 @@ from transformers.utils import ModelOutput, can_return_tuple
 
 from uniter.batch import PackedBatch
 from uniter.model.config import UniterConfig
-from uniter.model.embeddings import RegionEmbeddings, TextEmbeddings
 from uniter.model.encoder import Encoder
+from uniter.model.layers import Dropout, LayerNorm, SmallEmbedding
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.model.padding import PaddedInputs
 
 
+class TextEmbeddings(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        width = config.hidden_size
+        self.word_embeddings = nn.Embedding(config.vocab_size, width)
+        self.position_embeddings = SmallEmbedding(config.max_position_embeddings, width)
+        self.token_type_embeddings = SmallEmbedding(config.type_vocab_size, width)
+        self.LayerNorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.dropout = Dropout(config.hidden_dropout_prob)
+
+    def forward(self, input_ids: Tensor, position_ids: Tensor, token_type_ids: Tensor) -> Tensor:
+        """Map three tensors of ids [text] to embeddings [text, H]."""
+        words = self.word_embeddings(input_ids)
+        positions = self.position_embeddings(position_ids)
+        types = self.token_type_embeddings(token_type_ids)
+        return self.dropout(self.LayerNorm(words + positions + types))
+
+
+class RegionEmbeddings(nn.Module):
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.img_linear = nn.Linear(config.feature_size, config.hidden_size)
+        self.img_layer_norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.pos_linear = nn.Linear(7, config.hidden_size)
+        self.pos_layer_norm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        # Row 1 stands in for a masked feature. Row 0 is never read: checkpoints have two rows.
+        self.mask_embedding = nn.Embedding(2, config.feature_size, padding_idx=0)
+        self.LayerNorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
+        self.dropout = Dropout(config.hidden_dropout_prob)
+
+    def forward(self, features: Tensor, boxes: Tensor, masked: Tensor, types: Tensor) -> Tensor:
+        """Return the embeddings [regions, H].
+
+        Args:
+            features, boxes: [regions, feature_size] and [regions, 4].
+            masked: [regions], true where the feature is hidden from the model.
+            types: [regions, H], the embeddings of the token types.
+        """
+        # Masking after the projection spares the gradient with respect to every feature.
+        mask = self.img_linear(self.mask_embedding(masked.new_ones(1, dtype=torch.long)))
+        content = torch.where(masked[:, None], mask, self.img_linear(features.to(types.dtype)))
+        location = self.pos_linear(_location_features(boxes).to(types.dtype))
+        embeddings = self.img_layer_norm(content) + self.pos_layer_norm(location) + types
+        return self.dropout(self.LayerNorm(embeddings))
+
+
+def _location_features(boxes: Tensor) -> Tensor:
+    """Extend each box x1, y1, x2, y2 with its width, height and area."""
+    size = boxes[:, 2:] - boxes[:, :2]
+    return torch.cat([boxes, size, size[:, :1] * size[:, 1:]], dim=1)
+
+
 @dataclass
 class UniterOutput(ModelOutput):
-    """States [B, L, H] and [B, N, H], zero at padding, and the pooled CLS state [B, H]."""
+    """The states [B, L, H] and [B, N, H], zero at padding, and the pooled CLS state [B, H]."""
 
     text_states: Tensor | None = None
     region_states: Tensor | None = None
@@ -34,6 +86,8 @@ class Pooler(nn.Module):
 
 
 class UniterModel(UniterPreTrainedModel):
+    """The encoder without a head. `forward` takes padded tensors, and `encode` a packed batch."""
+
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
         self.embeddings = TextEmbeddings(config)
@@ -78,11 +132,11 @@ class UniterModel(UniterPreTrainedModel):
         return self.unpack(self.encode(inputs.batch), inputs)
 
     def encode(self, batch: PackedBatch, rows: Tensor | None = None) -> Tensor:
-        """The final states [tokens, H] of a packed batch; only those of `rows`, if given."""
+        """Return the final states [tokens, H] of a packed batch, or only those of `rows`."""
         return self.encoder(self.embed(batch), batch.layout, rows)
 
     def embed(self, batch: PackedBatch) -> Tensor:
-        """The encoder's input [tokens, H]."""
+        """Return the transformer's input [tokens, H]."""
         embeddings = torch.cat([self.embed_text(batch), self.embed_regions(batch)])
         return embeddings.index_select(0, batch.layout.source)
 

@@ -1,1 +1,1 @@
-"""Attention and optimal transport on packed batches."""
+"""Low-level operations on packed batches, and the facts about a device that choose among them."""

@@ -21,6 +21,7 @@ Attention = Callable[[Tensor, float], Tensor]
 def prepare_attention(
     segments: Segments, heads: int, head_size: int, dtype: torch.dtype, kernels: bool = False
 ) -> Attention:
+    """Return the fastest implementation for this pack. `kernels` selects the Triton one."""
     if kernels:
         from uniter.ops.kernels.attention import ShortAttention
 
@@ -31,7 +32,7 @@ def prepare_attention(
 
 
 def attention_path(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    """The library implementation that `prepare_attention` picks."""
+    """Return "flash" or "grouped": what `prepare_attention` picks without the Triton kernels."""
     flash = (
         device.type == "cuda"
         and dtype in (torch.bfloat16, torch.float16)
@@ -44,7 +45,7 @@ def attention_path(device: torch.device, dtype: torch.dtype, head_size: int) -> 
 
 
 class ReferenceAttention:
-    """The definition, one segment at a time."""
+    """Attention as it is defined, one segment at a time, to check the others against."""
 
     def __init__(self, segments: Segments) -> None:
         self.lengths = segments.lengths.tolist()
@@ -78,7 +79,7 @@ class FlashAttention:
 
 
 class GroupedAttention:
-    """Pads each segment to a multiple of `STEP` rows, and batches segments of one padded length.
+    """Attention in batches of segments that have one length when padded to a multiple of `STEP`.
 
     One gather brings the whole pack into the order [group, 3, segments, heads, length], so that
     the matrix products need no further copy.
@@ -101,18 +102,20 @@ class GroupedAttention:
             inputs += [np.where(real, (rows * 3 + part) * heads + head, -1) for part in range(3)]
             outputs.append(np.where(real, rows * heads + head, -1))
         self.sizes = [index.size for index in inputs]
-        self.inputs, self.outputs = _Shuffle(inputs, device), _Shuffle(outputs, device)
+        self.inputs, self.outputs = _PaddingMap(inputs, device), _PaddingMap(outputs, device)
 
     @torch.compiler.disable  # the groups' shapes change with every pack
     def __call__(self, qkv: Tensor, probability: float) -> Tensor:
         tokens, _, heads, size = qkv.shape
-        parts = self.inputs.spread(qkv.reshape(-1, size)).split(self.sizes)
+        padded = _LinearMap.apply(qkv.reshape(-1, size), self.inputs.pad, self.inputs.unpad)
+        parts = padded.split(self.sizes)
         contexts = []
         for group, mask in enumerate(self.masks):
             shape = (len(mask), heads, -1, size)
             query, key, value = (part.view(shape) for part in parts[3 * group : 3 * group + 3])
             contexts.append(_attend(query, key, value, mask, probability).reshape(-1, size))
-        return self.outputs.collect(torch.cat(contexts)).view(tokens, heads, size)
+        context = _LinearMap.apply(torch.cat(contexts), self.outputs.unpad, self.outputs.pad)
+        return context.view(tokens, heads, size)
 
 
 def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, probability: float) -> Tensor:
@@ -124,8 +127,8 @@ def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, probability
     return dropout(scores.softmax(-1), probability) @ value
 
 
-class _Shuffle:
-    """Moves rows to padded places and back. Each direction is the other's gradient.
+class _PaddingMap:
+    """A map of rows to places in a padded layout. `pad` and `unpad` are each other's gradient.
 
     `places` lists the row that each place holds, with -1 for padding. Every row has one place, so
     both directions are gathers, where autograd's own gradient would be a slower scatter-add.
@@ -141,20 +144,16 @@ class _Shuffle:
             for index in (rows.clip(min=0), inverse, np.flatnonzero(rows < 0))
         )
 
-    def spread(self, values: Tensor) -> Tensor:
-        return _LinearMap.apply(values, self._spread, self._collect)
-
-    def collect(self, values: Tensor) -> Tensor:
-        return _LinearMap.apply(values, self._collect, self._spread)
-
-    def _spread(self, values: Tensor) -> Tensor:
+    def pad(self, values: Tensor) -> Tensor:
         return values.index_select(0, self.rows).index_fill_(0, self.padding, 0)
 
-    def _collect(self, values: Tensor) -> Tensor:
+    def unpad(self, values: Tensor) -> Tensor:
         return values.index_select(0, self.inverse)
 
 
 class _LinearMap(torch.autograd.Function):
+    """A linear function whose gradient is computed by its `transpose`."""
+
     @staticmethod
     def forward(ctx: Any, values: Tensor, function: Callable, transpose: Callable) -> Tensor:
         ctx.transpose = transpose

@@ -1,10 +1,21 @@
-"""Whether torch can run on a device, and how long its work takes."""
+"""Facts about a device: its fastest precision, whether torch supports it, and its clock."""
 
 import time
+from typing import Literal
 
 import torch
 
 from uniter.errors import UniterError
+
+Precision = Literal["bf16", "fp16", "fp32"]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+
+def native_precision(device: torch.device) -> Precision:
+    """Return bf16 only where the hardware has it, since emulating it is many times slower."""
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
 
 
 def check_supported(device: torch.device) -> None:
@@ -22,7 +33,7 @@ def check_supported(device: torch.device) -> None:
 
 
 def clock(device: torch.device) -> float:
-    """The time, once the device has finished its work."""
+    """Wait for the device to finish its work, and return the time in seconds."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
     return time.perf_counter()

@@ -8,11 +8,11 @@ from torch import Tensor
 
 BETA = 0.5
 ITERATIONS = 50
-COMPILED_TOGETHER = 5  # iterations. All fifty would take minutes to compile.
+ITERATIONS_PER_CALL = 5  # all fifty would take minutes to compile.
 
 
 def reference_ipot(cost: Tensor) -> Tensor:
-    """The transport plan T for one cost matrix [M, N], between uniform marginals."""
+    """Return the transport plan for one cost matrix [M, N], between uniform marginals."""
     m, n = cost.shape
     kernel, plan, sigma = torch.exp(-cost / BETA), torch.ones_like(cost), cost.new_full((m,), 1 / m)
     for _ in range(ITERATIONS):
@@ -25,7 +25,7 @@ def reference_ipot(cost: Tensor) -> Tensor:
 
 @torch.no_grad()
 def ipot(cost: Tensor, row_mask: Tensor, column_mask: Tensor, compiled: bool = False) -> Tensor:
-    """`reference_ipot` for a padded batch of problems. Plans are zero at padding.
+    """Solve a padded batch of problems as `reference_ipot` does. Plans are zero at padding.
 
     Args:
         cost: [B, M, N], finite.
@@ -38,7 +38,7 @@ def ipot(cost: Tensor, row_mask: Tensor, column_mask: Tensor, compiled: bool = F
     kernel = torch.exp(-cost / BETA) * (rows & columns)
     iterate = _compiled_iterations() if compiled else _iterations
     plan, sigma = torch.ones_like(cost), row_mass.clone()
-    for _ in range(ITERATIONS // COMPILED_TOGETHER):
+    for _ in range(ITERATIONS // ITERATIONS_PER_CALL):
         plan, sigma = iterate(plan, sigma, kernel, row_mass, column_mass)
     return plan
 
@@ -48,7 +48,7 @@ def _iterations(
 ) -> tuple[Tensor, Tensor]:
     # Padding has no mass, and this keeps its 0 / 0 at 0 without moving any real sum.
     tiny = torch.finfo(plan.dtype).tiny
-    for _ in range(COMPILED_TOGETHER):
+    for _ in range(ITERATIONS_PER_CALL):
         plan *= kernel
         plan *= column_mass / (sigma * plan).sum(1, keepdim=True).add_(tiny)
         sigma = row_mass / plan.sum(2, keepdim=True).add_(tiny)

@@ -23,8 +23,8 @@ def test_matches_torch_and_skips_an_overflow(betas, half):
     state = scalars(step=0)
     for rate, scale, overflow in (0.1, 1, 0), (0.2, 65536, 0), (0.3, torch.inf, 1), (0.05, 3, 0):
         gradient = normal(SIZE).float()
-        given = scalars(learning_rate=rate, grad_scale=scale, overflow=overflow)
-        adamw_step(master, gradient * scale, *moments, copy, **state, **given, **settings)
+        options = scalars(learning_rate=rate, grad_scale=scale, overflow=overflow)
+        adamw_step(master, gradient * scale, *moments, copy, **state, **options, **settings)
         if not overflow:
             expected.grad, optimizer.param_groups[0]["lr"] = gradient.double(), rate
             optimizer.step()
@@ -40,6 +40,6 @@ def test_matches_torch_and_skips_an_overflow(betas, half):
 
 
 def test_buffers_of_different_sizes_are_refused():
-    given = scalars(step=0, learning_rate=1, grad_scale=1, overflow=0)
+    options = scalars(step=0, learning_rate=1, grad_scale=1, overflow=0)
     with pytest.raises(ValueError, match="one size"):
-        adamw_step(*torch.zeros(4, 8, device=DEVICE), normal(7), **given, **SETTINGS)
+        adamw_step(*torch.zeros(4, 8, device=DEVICE), normal(7), **options, **SETTINGS)

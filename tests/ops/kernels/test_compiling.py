@@ -21,7 +21,7 @@ BF16, FP16 = torch.bfloat16, torch.float16
 SHARED_KILOBYTES = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # for one program
 
 
-def both_ways(function, dtype, *shapes):
+def forward_backward(function, dtype, *shapes):
     with compiling() as binaries:
         output = function(*(normal(*shape, dtype=dtype).requires_grad_() for shape in shapes))
         output.backward(torch.empty_like(output))
@@ -38,7 +38,7 @@ def assert_lean(binary, programs, spilled_bytes=0):
 @pytest.mark.parametrize(("dtype", "heads", "probability"), [(BF16, 12, 0.1), (FP16, 16, 0)])
 def test_attention(dtype, heads, probability):
     attention = ShortAttention(segments_of([50, 14]))
-    binaries = both_ways(lambda x: attention(x, probability), dtype, (64, 3, heads, 64))
+    binaries = forward_backward(lambda x: attention(x, probability), dtype, (64, 3, heads, 64))
     forward, backward, one_tile = binaries
     assert_lean(forward, programs=3)
     assert_lean(backward, programs=2, spilled_bytes=64)
@@ -49,14 +49,16 @@ def test_attention(dtype, heads, probability):
 @pytest.mark.parametrize(("dtype", "width"), [(BF16, 128), (FP16, 384), (BF16, 768), (BF16, 1024)])
 def test_norm(dtype, width):
     shapes = (64, width), (width,), (64, width), (width,), (width,)
-    forward, backward = both_ways(lambda *x: norm.dropout_add_norm(*x, 1e-12, 0.1), dtype, *shapes)
+    forward, backward = forward_backward(
+        lambda *x: norm.dropout_add_norm(*x, 1e-12, 0.1), dtype, *shapes
+    )
     assert_lean(forward, programs=16)
     assert_lean(backward, programs=norm.BACKWARD_PROGRAMS)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(BF16, 3072), (FP16, 4096)])
 def test_gelu(dtype, width):
-    forward, backward = both_ways(gelu.bias_gelu, dtype, (64, width), (width,))
+    forward, backward = forward_backward(gelu.bias_gelu, dtype, (64, width), (width,))
     assert_lean(forward, programs=16)
     assert_lean(backward, programs=gelu.BACKWARD_PROGRAMS)
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uniter.ops.kernels.tiles import launch
+from uniter.ops.kernels.common import launch
 
 TILE = tl.constexpr(512)  # four values to a thread: one 128-bit load from each buffer
 
@@ -25,7 +25,7 @@ def adamw_step(
     eps: float,
     weight_decay: float,
 ) -> None:
-    """One step of `torch.optim.AdamW` on `gradient / grad_scale`, in place.
+    """Take one step of `torch.optim.AdamW` on `gradient / grad_scale`, in place.
 
     Args:
         master, exp_avg, exp_avg_sq: [size], float32.
@@ -45,8 +45,8 @@ def adamw_step(
 
 
 @triton.jit
-def _correction(step: tl.tensor, BETA: tl.constexpr) -> tl.tensor:
-    """1 - beta ** step. In float32, the first steps would lose half their digits."""
+def _bias_correction(step: tl.tensor, BETA: tl.constexpr) -> tl.tensor:
+    """Return 1 - beta ** step, from float64: in float32, early steps lose half their digits."""
     power = tl.exp(step.to(tl.float64) * tl.log(tl.full([], BETA, tl.float64)))
     return (1 - power).to(tl.float32)
 
@@ -70,20 +70,20 @@ def _update(
 ) -> None:
     if tl.load(overflow) != 0:
         return
-    places = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    inside = places < size
-    weight = tl.load(master + places, inside, 0.0)
-    g = tl.load(gradient + places, inside, 0.0).to(tl.float32) / tl.load(grad_scale)
-    m = tl.load(exp_avg + places, inside, 0.0) * BETA1 + g * (1 - BETA1)
-    v = tl.load(exp_avg_sq + places, inside, 0.0) * BETA2 + g * (1 - BETA2) * g
+    offsets = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    inside = offsets < size
+    weight = tl.load(master + offsets, inside, 0.0)
+    g = tl.load(gradient + offsets, inside, 0.0).to(tl.float32) / tl.load(grad_scale)
+    m = tl.load(exp_avg + offsets, inside, 0.0) * BETA1 + g * (1 - BETA1)
+    v = tl.load(exp_avg_sq + offsets, inside, 0.0) * BETA2 + g * (1 - BETA2) * g
     t, rate = tl.load(step) + 1, tl.load(learning_rate).to(tl.float32)
-    direction = m / _correction(t, BETA1) / (tl.sqrt(v / _correction(t, BETA2)) + EPS)
+    direction = m / _bias_correction(t, BETA1) / (tl.sqrt(v / _bias_correction(t, BETA2)) + EPS)
     weight -= rate * (direction + weight * WEIGHT_DECAY)
-    tl.store(master + places, weight, inside)
-    tl.store(exp_avg + places, m, inside)
-    tl.store(exp_avg_sq + places, v, inside)
+    tl.store(master + offsets, weight, inside)
+    tl.store(exp_avg + offsets, m, inside)
+    tl.store(exp_avg_sq + offsets, v, inside)
     if copy is not None:
-        tl.store(copy + places, weight, inside)
+        tl.store(copy + offsets, weight, inside)
 
 
 @torch.library.custom_op(

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from uniter.batch import Segments
 from uniter.ops.kernels import HEAD_SIZE
-from uniter.ops.kernels.masks import draw_seed, dropped_levels, kept, rescaled
-from uniter.ops.kernels.tiles import launch
+from uniter.ops.kernels.common import draw_seed, dropped_levels, keep_mask, launch, rescaled
 
 SIZE = tl.constexpr(HEAD_SIZE)
-TILE = tl.constexpr(64)  # the least that Hopper's matrix instructions take
+TILE = tl.constexpr(64)  # the smallest that Hopper's matrix instructions take
 SCALE = tl.constexpr(HEAD_SIZE**-0.5)
 SCALE_BASE_2 = tl.constexpr(HEAD_SIZE**-0.5 / math.log(2))
 # With one tile to a segment, there is no next tile to prefetch.
@@ -39,7 +38,7 @@ class ShortAttention:
 
 @triton.jit
 def _segment(offsets: tl.tensor, HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's first row, length and head. The long runs of padding go first."""
+    """Return this program's first row, length and head. The long runs of padding go first."""
     task = tl.num_programs(0) - 1 - tl.program_id(0)
     start = tl.load(offsets + task // HEADS)
     return start.to(tl.int64), tl.load(offsets + task // HEADS + 1) - start, task % HEADS
@@ -86,7 +85,7 @@ def _forward(
     for first_query in range(0, length, TILE):
         queries = first_query + tl.arange(0, TILE)
         query = _load(qkv, queries, length, 3 * WIDTH)
-        peak = tl.full([TILE], -float("inf"), tl.float32)
+        row_max = tl.full([TILE], -float("inf"), tl.float32)
         total = tl.zeros([TILE], tl.float32)
         mixed = tl.zeros([TILE, SIZE], tl.float32)
         for first_key in range(0, length, TILE):
@@ -94,16 +93,16 @@ def _forward(
             key = _load(qkv + WIDTH, keys, length, 3 * WIDTH)
             value = _load(qkv + 2 * WIDTH, keys, length, 3 * WIDTH)
             scores = _scores(query, key, keys < length)
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-            peak, total = new_peak, total * decay + tl.sum(weights, 1)
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+            row_max, total = new_max, total * decay + tl.sum(weights, 1)
             if DROPPED > 0:
                 weights = tl.where(
-                    kept(seed, first_row + queries, first_key, TILE, DROPPED), weights, 0.0
+                    keep_mask(seed, first_row + queries, first_key, TILE, DROPPED), weights, 0.0
                 )
             mixed = tl.dot(weights.to(value.dtype), value, mixed * decay[:, None])
         _store(context, queries, length, WIDTH, mixed * rescaled(1 / total, DROPPED)[:, None])
-        tl.store(log_sums + first_row + queries, peak + tl.log2(total), queries < length)
+        tl.store(log_sums + first_row + queries, row_max + tl.log2(total), queries < length)
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -118,7 +117,7 @@ def _backward_of_one_tile(
     HEADS: tl.constexpr,
     DROPPED: tl.constexpr,
 ) -> None:
-    """With no sums to carry between tiles, this takes half the registers of `_backward`."""
+    """Handle segments of one tile, with half the registers of `_backward`: no sums carry over."""
     WIDTH: tl.constexpr = HEADS * SIZE
     start, length, head = _segment(offsets, HEADS)
     if (length == 0) | (length > TILE):
@@ -134,7 +133,7 @@ def _backward_of_one_tile(
     weights = tl.exp2(_scores(query, key, rows < length) - log_sum[:, None])
     used = weights
     if DROPPED > 0:
-        mask = kept(tl.load(seed), first_row + rows, 0, TILE, DROPPED)
+        mask = keep_mask(tl.load(seed), first_row + rows, 0, TILE, DROPPED)
         used = tl.where(mask, rescaled(weights, DROPPED), 0.0)
     products = used * tl.dot(d_mixed, tl.trans(value))
     used = used.to(key.dtype)
@@ -187,14 +186,14 @@ def _backward(
             weights = tl.exp2(_scores(query, key, keys < length) - log_sum[:, None])
             used, d_weights = weights, tl.dot(d_mixed, tl.trans(value))
             if DROPPED > 0:
-                mask = kept(seed, first_row + queries, first_key, TILE, DROPPED)
+                mask = keep_mask(seed, first_row + queries, first_key, TILE, DROPPED)
                 used = tl.where(mask, weights, 0.0)
                 d_weights = tl.where(mask, rescaled(d_weights, DROPPED), 0.0)
             d_scores = (weights * (d_weights - d_mean[:, None]) * SCALE).to(key.dtype)
             d_value = tl.dot(tl.trans(used.to(key.dtype)), d_mixed, d_value)
             d_key = tl.dot(tl.trans(d_scores), query, d_key)
 
-            # Between tiles of keys it waits in float32.
+            # The query's gradient is summed over tiles of keys in float32.
             d_query = tl.dot(d_scores, key)
             if first_key > 0:
                 d_query += _load(d_query_sums, queries, length, SIZE)
@@ -223,7 +222,7 @@ def _empty_outputs(qkv: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 def _attend(
     qkv: Tensor, offsets: Tensor, seed: Tensor | None, probability: float
 ) -> tuple[Tensor, Tensor]:
-    """The context, and the logarithm [heads, tokens] of each softmax's denominator."""
+    """Return the context, and the logarithm [heads, tokens] of each softmax's denominator."""
     context, log_sums = _empty_outputs(qkv)
     _launch(_forward, qkv, offsets, probability, seed=seed, context=context, log_sums=log_sums)
     return context, log_sums
@@ -240,14 +239,19 @@ def _attend_backward(
     probability: float,
 ) -> Tensor:
     d_qkv = qkv.new_empty(qkv.shape)
-    both = {"d_context": d_context.contiguous(), "seed": seed, "log_sums": log_sums, "d_qkv": d_qkv}
+    shared = {
+        "d_context": d_context.contiguous(),
+        "seed": seed,
+        "log_sums": log_sums,
+        "d_qkv": d_qkv,
+    }
     sums = log_sums.new_empty(*log_sums.shape, HEAD_SIZE)
-    _launch(_backward, qkv, offsets, probability, context=context, d_query_sums=sums, **both)
-    _launch(_backward_of_one_tile, qkv, offsets, probability, **both)
+    _launch(_backward, qkv, offsets, probability, context=context, d_query_sums=sums, **shared)
+    _launch(_backward_of_one_tile, qkv, offsets, probability, **shared)
     return d_qkv
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
     *tensors, ctx.probability = inputs
     ctx.save_for_backward(*tensors, *output)
     ctx.mark_non_differentiable(output[1])
@@ -260,4 +264,4 @@ def _gradients(ctx: Any, d_context: Tensor, _: None) -> tuple[Tensor | None, ...
 
 _attend.register_fake(_empty_outputs)
 _attend_backward.register_fake(lambda d_context, qkv, *_: qkv.new_empty(qkv.shape))
-_attend.register_autograd(_gradients, setup_context=_save)
+_attend.register_autograd(_gradients, setup_context=_setup_context)

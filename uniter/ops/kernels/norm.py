@@ -12,8 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from uniter.ops.kernels import MAX_NORM_WIDTH, norm_fits, tile_size
-from uniter.ops.kernels.masks import draw_seed, dropped_levels, kept, rescaled
-from uniter.ops.kernels.tiles import launch, load_float32, locate, multiprocessors
+from uniter.ops.kernels.common import (
+    draw_seed,
+    dropped_levels,
+    keep_mask,
+    launch,
+    load_float32,
+    locate,
+    multiprocessors,
+    rescaled,
+)
 
 # With a whole row in one warp, its sums need no barrier and Philox runs once for 32 values. The
 # compiler can then also leave out the quarter of the tile that a width of 768 does not fill.
@@ -30,7 +38,7 @@ def dropout_add_norm(
     eps: float,
     probability: float,
 ) -> Tensor:
-    """`LayerNorm(dropout(update + bias) + residual)`, computed in float32.
+    """Return `LayerNorm(dropout(update + bias) + residual)`, computed in float32.
 
     Args:
         update, residual: [rows, H], of one dtype, which is the result's.
@@ -68,20 +76,20 @@ def _forward(
     DROPPED: tl.constexpr,
 ) -> None:
     rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, COLUMNS)
-    places, inside = locate(rows, columns, height, WIDTH)
+    offsets, inside = locate(rows, columns, height, WIDTH)
     real = columns < WIDTH
-    x = load_float32(update + places, inside) + load_float32(bias + columns, real)[None, :]
+    x = load_float32(update + offsets, inside) + load_float32(bias + columns, real)[None, :]
     if DROPPED > 0:
-        mask = kept(tl.load(seed), rows, 0, COLUMNS, DROPPED)
+        mask = keep_mask(tl.load(seed), rows, 0, COLUMNS, DROPPED)
         x = tl.where(mask, rescaled(x, DROPPED), 0.0)
-    x += load_float32(residual + places, inside)
+    x += load_float32(residual + offsets, inside)
     x = tl.where(real[None, :], x - tl.sum(x, 1)[:, None] * (1 / WIDTH), 0.0)
     inverse_deviation = tl.rsqrt(tl.sum(x * x, 1) * (1 / WIDTH) + EPS)
     x *= inverse_deviation[:, None]
     gain, shift = load_float32(weight + columns, real), load_float32(norm_bias + columns, real)
-    tl.store(output + places, x * gain[None, :] + shift[None, :], inside)
+    tl.store(output + offsets, x * gain[None, :] + shift[None, :], inside)
     if SAVE:
-        tl.store(normalised + places, x, inside)
+        tl.store(normalised + offsets, x, inside)
         tl.store(inverse_deviations + rows, inverse_deviation, rows < height)
 
 
@@ -109,19 +117,22 @@ def _backward(
     d_norm_bias = tl.zeros([COLUMNS], tl.float32)
     for first_row in range(tl.program_id(0) * ROWS, height, tl.num_programs(0) * ROWS):
         rows = first_row + tl.arange(0, ROWS)
-        places, inside = locate(rows, columns, height, WIDTH)
-        d_y, x = load_float32(d_output + places, inside), load_float32(normalised + places, inside)
+        offsets, inside = locate(rows, columns, height, WIDTH)
+        d_y, x = (
+            load_float32(d_output + offsets, inside),
+            load_float32(normalised + offsets, inside),
+        )
         inverse_deviation = load_float32(inverse_deviations + rows, rows < height)
         d_weight += tl.sum(d_y * x, 0)
         d_norm_bias += tl.sum(d_y, 0)
         d_x = d_y * gain[None, :]
         mean, along_x = tl.sum(d_x, 1) * (1 / WIDTH), tl.sum(d_x * x, 1) * (1 / WIDTH)
         d_x = (d_x - mean[:, None] - x * along_x[:, None]) * inverse_deviation[:, None]
-        tl.store(d_residual + places, d_x, inside)
+        tl.store(d_residual + offsets, d_x, inside)
         if DROPPED > 0:
-            mask = kept(tl.load(seed), rows, 0, COLUMNS, DROPPED)
+            mask = keep_mask(tl.load(seed), rows, 0, COLUMNS, DROPPED)
             d_x = tl.where(mask, rescaled(d_x, DROPPED), 0.0)
-        tl.store(d_update + places, d_x, inside)
+        tl.store(d_update + offsets, d_x, inside)
         d_bias += tl.sum(d_x, 0)
     sums += tl.program_id(0) * 3 * WIDTH + columns
     tl.store(sums, d_bias, real)
@@ -130,7 +141,7 @@ def _backward(
 
 
 def _tiling(matrix: Tensor, probability: float) -> tuple[int, dict[str, int]]:
-    """The number of tiles, and the constants that both kernels take."""
+    """Return the number of tiles, and the constants that both kernels take."""
     height, width = matrix.shape
     columns = tile_size(width)
     rows, warps = max(CELLS_PER_WARP // columns, 1), max(columns // CELLS_PER_WARP, 1)
@@ -157,7 +168,7 @@ def _norm(
     probability: float,
     save: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The output, then what backward needs, which is empty unless `save`."""
+    """Return the output and what backward needs, which is empty unless `save`."""
     inputs = (tensor.contiguous() for tensor in (update, bias, residual, weight, norm_bias))
     outputs = _empty_outputs(update, save)
     tiles, constants = _tiling(update, probability)
@@ -174,7 +185,7 @@ def _norm_backward(
     seed: Tensor | None,
     probability: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the update, of the residual, and [3, H] in float32 of the parameters."""
+    """Return the gradients of the update, the residual and, as float32 [3, H], the parameters."""
     inputs = d_output.contiguous(), weight.contiguous(), normalised, inverse_deviations, seed
     d_update, d_residual = torch.empty_like(normalised), torch.empty_like(normalised)
     tiles, constants = _tiling(normalised, probability)
@@ -190,7 +201,7 @@ def _(d_output: Tensor, weight: Tensor, normalised: Tensor, *_: Any) -> tuple[Te
     return torch.empty_like(normalised), torch.empty_like(normalised), sums
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
+def _setup_context(ctx: Any, inputs: tuple, output: tuple[Tensor, ...]) -> None:
     _, _, _, weight, _, seed, _, ctx.probability, _ = inputs
     ctx.save_for_backward(weight, *output[1:], seed)
     ctx.mark_non_differentiable(*output[1:])
@@ -204,4 +215,4 @@ def _gradients(ctx: Any, d_output: Tensor, *_: None) -> tuple[Tensor | None, ...
 
 
 _norm.register_fake(lambda update, *rest: _empty_outputs(update, save=rest[-1]))
-_norm.register_autograd(_gradients, setup_context=_save)
+_norm.register_autograd(_gradients, setup_context=_setup_context)

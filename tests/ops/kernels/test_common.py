@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from tests.ops.kernels.support import DEVICE, assert_drops, assert_uncorrelated
-from uniter.ops.kernels.masks import draw_seed, dropped_levels, kept
+from uniter.ops.kernels.common import draw_seed, dropped_levels, keep_mask
 
 triton, tl = pytest.importorskip("triton"), pytest.importorskip("triton.language")
 pytestmark = pytest.mark.usefixtures("runnable")
@@ -14,7 +14,7 @@ ROWS = 4 if DEVICE.type == "cuda" else SIDE  # the interpreter's time goes by th
 def write_mask(mask, seed, ROWS: tl.constexpr, SIDE: tl.constexpr, DROPPED: tl.constexpr):
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     places = rows[:, None] * SIDE + tl.arange(0, SIDE)[None, :]
-    tl.store(mask + places, kept(tl.load(seed), rows, 0, SIDE, DROPPED).to(tl.int8))
+    tl.store(mask + places, keep_mask(tl.load(seed), rows, 0, SIDE, DROPPED).to(tl.int8))
 
 
 def mask_of(seed, probability=0.1):
