@@ -85,7 +85,7 @@ def observe(model, image):
         lambda _, __, out: seen.update(boxes=out[0][0].proposal_boxes.tensor)
     )
     model.roi_heads.box_predictor.register_forward_hook(
-        lambda _, given, out: seen.update(features=given[0], probabilities=out[0].softmax(-1))
+        lambda _, inputs, out: seen.update(features=inputs[0], probabilities=out[0].softmax(-1))
     )
     model([{"image": torch.tensor(np.array(image)[..., ::-1].copy()).permute(2, 0, 1)}])
     return seen

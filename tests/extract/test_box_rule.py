@@ -9,18 +9,18 @@ from uniter.extract.box_rule import BoxRule, nms_confidences
 def test_confidences_equal_those_of_one_nms_for_each_class():
     torch.manual_seed(0)
     corners = [torch.rand(count, 2) * 0.6 for count in (60, 1, 35)]
-    boxes = [torch.cat([own, own + 0.1 + 0.3 * torch.rand_like(own)], 1) for own in corners]
-    probabilities = [(3 * torch.randn(len(own), 7)).softmax(-1) for own in boxes]
+    boxes = [torch.cat([xy, xy + 0.1 + 0.3 * torch.rand_like(xy)], 1) for xy in corners]
+    probabilities = [(3 * torch.randn(len(image), 7)).softmax(-1) for image in boxes]
 
-    found = nms_confidences(boxes, probabilities)
+    results = nms_confidences(boxes, probabilities)
 
-    for own, classes, confidences in zip(boxes, probabilities, found, strict=True):
-        expected = torch.zeros(len(own))
+    for image, classes, confidences in zip(boxes, probabilities, results, strict=True):
+        expected = torch.zeros(len(image))
         for scores in classes.T:
-            survivors = nms(own, scores.contiguous(), 0.3)
+            survivors = nms(image, scores.contiguous(), 0.3)
             expected[survivors] = expected[survivors].maximum(scores[survivors])
         assert torch.equal(confidences, expected)
-    assert (found[0] < probabilities[0].amax(1)).any()
+    assert (results[0] < probabilities[0].amax(1)).any()
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from PIL.PngImagePlugin import PngInfo
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes, decode, decode_image, extract
-from uniter.extract.pillow_limits import raised_limits
+from uniter.extract.decode import raised_limits
 
 
 def square(inside, outside, dtype):

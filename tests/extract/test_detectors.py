@@ -9,8 +9,7 @@ from torch.overrides import TorchFunctionMode
 from uniter.cli.main import main
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, build_detector
-from uniter.extract.detectors import DETECTORS
-from uniter.extract.saved_detector import rebuild_detector
+from uniter.extract.detectors import DETECTORS, rebuild_detector
 
 # On a GPU, each of these waits for all the work before it.
 WAITING = {"cpu", "tolist", "item", "nonzero", "new_tensor", "__bool__", "__int__", "__float__"}
@@ -50,11 +49,11 @@ def test_a_batch_leaves_the_device_in_one_transfer(name, counting, picture, requ
     detector = request.getfixturevalue(name)
     images = [detector.resize(picture(seed)) for seed in range(3)]
     with Waits() as detecting:
-        found = detector(images, BoxRule())
+        detected = detector(images, BoxRule())
     with Waits() as describing:
-        described = detector(images, [regions.boxes[:n] for n, regions in enumerate(found, 1)])
+        described = detector(images, [regions.boxes[:n] for n, regions in enumerate(detected, 1)])
     assert (detecting.calls, describing.calls) == ([*counting, "cpu"], ["cpu"])
-    for count, (regions, again) in enumerate(zip(found, described, strict=True), 1):
+    for count, (regions, again) in enumerate(zip(detected, described, strict=True), 1):
         np.testing.assert_allclose(again.features, regions.features[:count], atol=1e-5)
 
 

@@ -6,8 +6,8 @@ from transformers import Dinov2Config, Dinov2Model
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.extract import build_detector, decode_image, extract
-from uniter.extract.detectors.imagenet import standardize
-from uniter.extract.saved_detector import rebuild_detector
+from uniter.extract.detectors import rebuild_detector
+from uniter.extract.detectors.base import standardize
 
 
 def test_regions_are_the_cls_state_and_means_of_patches(photos, tmp_path, fp32):

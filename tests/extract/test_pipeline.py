@@ -11,7 +11,14 @@ from PIL import Image
 from uniter.cli.main import main
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
-from uniter.extract import BoxRule, SuppliedBoxes, build_detector, decode_image, extract, stored
+from uniter.extract import (
+    BoxRule,
+    SuppliedBoxes,
+    build_detector,
+    changed_photos,
+    decode_image,
+    extract,
+)
 
 KEYS = [f"{number}.png" for number in range(7)]
 
@@ -77,7 +84,7 @@ def test_another_photo_under_a_stored_name_is_refused(photos, tmp_path, grid, so
 
 @pytest.mark.parametrize("has_checksums", [True, False])
 def test_an_edited_photo_is_replaced_on_request(photos, tmp_path, grid, monkeypatch, has_checksums):
-    monkeypatch.setattr(stored, "DETECTED_AT_A_TIME", 2)
+    monkeypatch.setattr(changed_photos, "DETECTED_AT_A_TIME", 2)
     extract(photos, out := tmp_path / "out", grid)
     if not has_checksums:
         next(out.glob("*.photos.parquet")).unlink()
@@ -94,7 +101,7 @@ def test_an_edited_photo_is_replaced_on_request(photos, tmp_path, grid, monkeypa
 
 
 def test_an_older_store_checks_every_touched_photo_once(photos, tmp_path, grid, monkeypatch):
-    monkeypatch.setattr(stored, "DETECTED_AT_A_TIME", 2)
+    monkeypatch.setattr(changed_photos, "DETECTED_AT_A_TIME", 2)
     extract(photos, out := tmp_path / "out", grid)
     next(out.glob("*.photos.parquet")).unlink()
     os.utime(next(out.glob("*.tar")), (0, 0))

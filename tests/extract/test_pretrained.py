@@ -86,7 +86,7 @@ def test_bf16_features_are_close_to_fp32(device, picture, fp32):
 def test_large_coco_objects_are_found(name, real_data):
     coco = json.loads((real_data / "formats/coco/annotations/instances_val2017.json").read_text())
     detector = build_detector(name, image_size=224)
-    found = []
+    overlaps = []
     for entry in coco["images"][:6]:
         image = decode_image(real_data / "formats/coco/val2017" / entry["file_name"])
         (regions,) = detector([detector.resize(image)], BoxRule())
@@ -96,8 +96,8 @@ def test_large_coco_objects_are_found(name, real_data):
         for annotation in coco["annotations"]:
             x, y, width, height = annotation["bbox"]
             if annotation["image_id"] == entry["id"] and min(width, height) > 64:
-                found.append(box_iou(torch.tensor([[x, y, x + width, y + height]]), boxes).max())
-    assert np.mean(np.array(found) > 0.5) > 0.7
+                overlaps.append(box_iou(torch.tensor([[x, y, x + width, y + height]]), boxes).max())
+    assert np.mean(np.array(overlaps) > 0.5) > 0.7
 
 
 def test_detr_labels_supplied_coco_boxes_with_their_class(detr, real_data, tmp_path):
@@ -108,8 +108,8 @@ def test_detr_labels_supplied_coco_boxes_with_their_class(detr, real_data, tmp_p
     extract(images, tmp_path, detr, SuppliedBoxes(path))
     store, right = FeatureStore(tmp_path), []
     for row, key in enumerate(store.keys.to_pylist()):
-        own = [box for box in coco["annotations"] if box["image_id"] == names[key]]
-        for box, label in zip(own, store[row].soft_labels[:, 1:].argmax(1), strict=True):
+        boxes = [box for box in coco["annotations"] if box["image_id"] == names[key]]
+        for box, label in zip(boxes, store[row].soft_labels[:, 1:].argmax(1), strict=True):
             if box["area"] > 64 * 64:
                 right.append(label == box["category_id"])
     assert np.mean(right) > 0.6

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from uniter.errors import UniterError
-from uniter.extract.weights import identify, load_weights, read_weights
+from uniter.extract.detectors.weights import identify, load_weights, read_weights
 
 VALUES = torch.arange(6.0).view(2, 3)
 

@@ -1,4 +1,4 @@
-"""Extraction, beside a loop that gives the same detector one image at a time."""
+"""Time extraction beside a loop that gives the same detector one image at a time."""
 
 from itertools import count, cycle
 from pathlib import Path
@@ -19,7 +19,7 @@ BACKBONE = {"model_type": "resnet", "out_features": ["stage4"]}
 
 
 def bench_extraction(repeats: int = 3) -> dict[str, Any]:
-    """DETR-R50, with random weights. The loop keeps its features, and we write a store."""
+    """Time DETR-R50 with random weights. Only `extract` writes its features to a store."""
     images = 256 if torch.cuda.is_available() else 16
     with TemporaryDirectory(prefix="uniter-bench-") as scratch:
         folder = Path(scratch)
@@ -30,8 +30,8 @@ def bench_extraction(repeats: int = 3) -> dict[str, Any]:
         detector = build_detector("detr", weights=folder / "detr")
 
         singly: dict[str, Regions] = {}
-        ours = {"uniter": _ours(folder, detector)}
-        theirs = {"one-at-a-time": _loop(folder / "photos", detector, singly)}
+        ours = {"uniter": _extract(folder, detector)}
+        theirs = {"one-at-a-time": _one_at_a_time(folder / "photos", detector, singly)}
         result = contest(ours, theirs, "images", 1, repeats, detector.runtime.device)
         return result | _agreement(FeatureStore(folder / "0"), singly)
 
@@ -44,21 +44,21 @@ def _draw(folder: Path, images: int) -> None:
         blotches.resize(shape).save(folder / f"{number}.jpg", quality=90)
 
 
-def _ours(folder: Path, detector: Detector) -> Contender:
+def _extract(folder: Path, detector: Detector) -> Contender:
     for number in count():
         yield extract(folder / "photos", folder / str(number), detector).extracted
 
 
-def _loop(photos: Path, detector: Detector, found: dict[str, Regions]) -> Contender:
+def _one_at_a_time(photos: Path, detector: Detector, regions: dict[str, Regions]) -> Contender:
     while True:
         for path in photos.iterdir():
             image = detector.resize(decode_image(path.read_bytes()))
-            [found[path.name]] = detector([image], BoxRule())
-        yield len(found)
+            [regions[path.name]] = detector([image], BoxRule())
+        yield len(regions)
 
 
 def _agreement(store: FeatureStore, singly: dict[str, Regions]) -> dict[str, float]:
-    """The error is a share of the largest feature, over the images whose boxes agree."""
+    """Compare the images whose boxes agree. The error is a share of the largest feature."""
     pairs = [(store[row], singly[key]) for row, key in enumerate(store.keys.to_pylist())]
     errors = [
         np.abs(ours.features - theirs.features).max() / np.abs(theirs.features).max()

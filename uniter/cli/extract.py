@@ -65,12 +65,11 @@ def part(text: str) -> tuple[int, int]:
 def run(arguments: argparse.Namespace) -> None:
     from uniter.extract import BoxRule, Runtime, SuppliedBoxes, build_detector, extract
 
-    min_boxes, max_boxes = arguments.num_boxes
     columns = dict(column.partition("=")[::2] for column in arguments.column)
     boxes = (
         SuppliedBoxes(arguments.boxes, columns, arguments.encoding)
         if arguments.boxes
-        else BoxRule(min_boxes, max_boxes, arguments.threshold)
+        else BoxRule(*arguments.num_boxes, arguments.threshold)
     )
     options = {name: getattr(arguments, name) for name in ("weights", "config", "image_size")}
     detector = build_detector(
@@ -78,15 +77,13 @@ def run(arguments: argparse.Namespace) -> None:
         runtime=Runtime(arguments.device, arguments.precision),
         **{name: value for name, value in options.items() if value is not None},
     )
-    part, parts = arguments.part
     summary = extract(
         arguments.images,
         arguments.out,
         detector,
         boxes,
         arguments.batch_size,
-        part,
-        parts,
+        *arguments.part,
         arguments.replace,
     )
     print(summary)

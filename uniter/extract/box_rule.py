@@ -1,4 +1,4 @@
-"""UNITER's rule for which of a detector's boxes become regions."""
+"""UNITER's rule decides which of a detector's boxes become regions."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -37,7 +37,7 @@ class BoxRule:
 
     @classmethod
     def from_settings(cls, settings: Mapping[str, Any]) -> Self | None:
-        """The rule in a manifest's settings. None where no rule chose the boxes."""
+        """Return the rule in a manifest's settings, or None if no rule chose the boxes."""
         values = [settings.get(field.name) for field in fields(cls)]
         kinds = (int, int, int | float)
         return cls(*values) if all(map(isinstance, values, kinds)) else None  # type: ignore[arg-type]
@@ -54,7 +54,7 @@ class BoxRule:
 
 
 def nms_confidences(boxes: Sequence[Tensor], probabilities: Sequence[Tensor]) -> list[Tensor]:
-    """Each box's best probability among the classes in which it survives NMS, or else 0.
+    """Return each box's best probability among the classes in which it survives NMS, or else 0.
 
     All images and classes are suppressed side by side: Visual Genome has 1,600 classes, and
     a call of `nms` for each would wait on the GPU as often.

@@ -1,4 +1,4 @@
-"""Decoding an image file into an upright RGB picture."""
+"""Every photo is decoded here, into an upright picture in 8-bit RGB that can be seen."""
 
 import io
 import re
@@ -10,17 +10,27 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageSequence
+from PIL import ExifTags, Image, ImageCms, ImageSequence, PngImagePlugin
 
 from uniter.errors import UniterError
-from uniter.extract.colours import MIN_CONTRAST, to_eight_bits, to_rgb
-from uniter.extract.pillow_limits import MAX_PIXELS, raised_limits
 
+# Phones take photos of 200 million.
+MAX_PIXELS = 250_000_000
+# Of a PNG's text and colour profile. Editors keep their whole history there.
+MAX_METADATA_BYTES = 2**27
 # Above this, `decode_reduced` shrinks a photo, keeping a short side of `REDUCED_SIDE` or more.
 LARGE_PIXELS, REDUCED_SIDE = 80_000_000, 2048
 MAX_BLANK_FRAMES = 30
 # Grey levels below this cannot be told from black.
 MASK_LEVELS = 8
+# What white is in pictures of more than 8 bits. Their files do not say which applies.
+USUAL_WHITES = (1, 255, 65535)
+# A picture that spans less than this share of the way from black to white is all but blank.
+MIN_CONTRAST = 1 / 8
+# The share of the darkest and of the lightest pixels that may be dead or hot.
+OUTLIERS = 0.001
+# A grey level from which a pixel cannot be told from a white background.
+NEARLY_WHITE = 230
 # Pillow knows more, and hands some of them (EPS) to outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF", "PPM")
 SUFFIXES = frozenset(
@@ -44,21 +54,25 @@ _TOO_LARGE = f"is over {MAX_PIXELS:,} pixels. Scale it down."
 _CALLERS_IMAGES = threading.Lock()
 # Each takes gigabytes until it is reduced, so threads take turns.
 _LARGE_IMAGES = threading.Lock()
+_PILLOW_LIMITS = {
+    (Image, "MAX_IMAGE_PIXELS"): MAX_PIXELS,
+    (PngImagePlugin, "MAX_TEXT_CHUNK"): MAX_METADATA_BYTES,
+    (PngImagePlugin, "MAX_TEXT_MEMORY"): MAX_METADATA_BYTES,
+}
+_LIMITS_LOCK = threading.Lock()
+# The program's own limits, once for each decoding in progress.
+_saved_limits: list[list[int | None]] = []
 
 
 class Decoded(NamedTuple):
-    """A picture, and the width and height of its upright photo, which may be larger."""
+    """A decoded picture, with the width and height of its upright photo, which may be larger."""
 
     image: Image.Image
     size: tuple[int, int]
 
 
 def decode_image(photo: Photo, name: str = "The file") -> Image.Image:
-    """Decode a photo at its full size, upright and in 8-bit RGB.
-
-    Args:
-        name: what an error calls a photo that is not a path.
-    """
+    """Decode a photo at its full size. Errors call it `name`, unless it is a path."""
     return _decode(photo, name, reduce=False).image
 
 
@@ -83,6 +97,24 @@ def _decode(photo: Photo, name: str, reduce: bool) -> Decoded:
                 if decoded.image.getcolors(1) is None:
                     break
             return decoded
+
+
+@contextmanager
+def raised_limits() -> Iterator[None]:
+    """Raise Pillow's limits, which are global, until the last thread that entered has left."""
+    with _LIMITS_LOCK:
+        current = [getattr(*setting) for setting in _PILLOW_LIMITS]
+        _saved_limits.append(_saved_limits[0] if _saved_limits else current)
+        for (setting, needed), saved in zip(_PILLOW_LIMITS.items(), _saved_limits[0], strict=True):
+            setattr(*setting, saved and max(saved, needed))
+    try:
+        yield
+    finally:
+        with _LIMITS_LOCK:
+            limits = _saved_limits.pop()
+            if not _saved_limits:
+                for setting, saved in zip(_PILLOW_LIMITS, limits, strict=True):
+                    setattr(*setting, saved)
 
 
 @contextmanager
@@ -142,22 +174,80 @@ def _decode_frame(raw: Image.Image, name: str, reduce: bool, may_draft: bool = T
     return Decoded(image, (height, width) if 5 <= orientation <= 8 else (width, height))
 
 
-def _load_rgb(raw: Image.Image) -> Image.Image:
-    # Of colours in 16 bits, Pillow keeps the upper 8, which a 12-bit camera leaves nearly empty.
-    is_cut = re.search(r"(RGB[AXa]?|LA);16[BLN]", str(getattr(raw, "tile", "")))
-    # A mask numbers its parts from 0, and so is black.
-    is_mask = raw.mode == "L" and raw.format != "JPEG" and 0 < np.asarray(raw).max() < MASK_LEVELS
-    image = to_rgb(raw)
-    if is_cut or is_mask:
-        if not (values := np.asarray(image)).any():
-            raise ValueError("the upper 8 bits of its 16-bit colours are all zero")
-        if 0 < np.ptp(values) < MIN_CONTRAST * 255:
-            return Image.fromarray(to_eight_bits(values))
-    return image
-
-
 def _orientation(raw: Image.Image) -> int:
     """Read the EXIF orientation of a loaded image. Loading has already applied a TIFF's."""
     with suppress(Exception):  # Viewers show a photo as it is stored if its EXIF is damaged.
         return int(raw.getexif()[ExifTags.Base.Orientation])
     return 1
+
+
+def _load_rgb(raw: Image.Image) -> Image.Image:
+    # Of colours in 16 bits, Pillow keeps the upper 8, which a 12-bit camera leaves nearly empty.
+    is_cut = re.search(r"(RGB[AXa]?|LA);16[BLN]", str(getattr(raw, "tile", "")))
+    # A mask numbers its parts from 0, and so is black.
+    is_mask = raw.mode == "L" and raw.format != "JPEG" and 0 < np.asarray(raw).max() < MASK_LEVELS
+    image = _to_rgb(raw)
+    if is_cut or is_mask:
+        if not (values := np.asarray(image)).any():
+            raise ValueError("the upper 8 bits of its 16-bit colours are all zero")
+        if 0 < np.ptp(values) < MIN_CONTRAST * 255:
+            return Image.fromarray(_to_eight_bits(values))
+    return image
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    """Return a new image in RGB, without transparency."""
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255.
+        values, transparent = np.asarray(image), image.info.get("transparency")
+        image = Image.fromarray(_to_eight_bits(values))
+        if transparent is not None:
+            image.putalpha(Image.fromarray(values != transparent))
+    if image.mode == "CMYK" and (inks := image.info.get("icc_profile")):
+        with suppress(ImageCms.PyCMSError):  # Viewers ignore a broken profile too.
+            profiles = io.BytesIO(inks), ImageCms.createProfile("sRGB")
+            image = ImageCms.profileToProfile(image, *profiles, outputMode="RGB") or image
+    if image.mode == "La":  # Pillow has no direct way from there to RGBA.
+        image = image.convert("LA")
+    if image.has_transparency_data:
+        image = _on_background(image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _to_eight_bits(values: np.ndarray) -> np.ndarray:
+    """Scale values by a usual white if the picture then shows, or else stretch their range."""
+    black, white = _value_range(values)
+    with np.errstate(over="ignore"):
+        levels = np.nan_to_num((values - black) / (white - black)).clip(0, 1) * 255
+    return levels.round().astype(np.uint8)
+
+
+def _value_range(values: np.ndarray) -> tuple[float, float]:
+    finite = values[np.isfinite(values)]
+    if not finite.size:
+        raise ValueError("none of its pixels is a finite number")
+    lowest, low, high, highest = np.quantile(
+        finite, (0, OUTLIERS, 1 - OUTLIERS, 1), method="nearest", overwrite_input=True
+    ).tolist()
+    if low == high:
+        low, high = lowest, highest
+    if low == high:
+        return 0.0, 1.0 if values.dtype.kind == "f" else 65535.0
+    for white in USUAL_WHITES:
+        if 0 <= low < high <= white and high - low >= MIN_CONTRAST * white:
+            return 0.0, float(white)
+    return float(low), float(high)
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """Put an RGBA image on white, or on grey where white would hide nearly all of it."""
+    alpha, greys = np.asarray(image.getchannel("A")), np.asarray(image.convert("L"))
+    if 0 < (peak := alpha.max()) < MIN_CONTRAST * 255:  # It counts to 1, or has 12 bits of 16.
+        alpha = alpha * (255 // peak)
+        image.putalpha(Image.fromarray(alpha))
+    opaque, light = int(alpha.sum()), int(alpha.sum(where=greys >= NEARLY_WHITE))
+    if not opaque and np.ptp(greys):  # Some programs leave a fourth channel at zero, unused.
+        return image
+    # White loses the difference between the light and the clear parts, and keeps the rest.
+    lost, kept = min(light, 255 * alpha.size - opaque), opaque - light
+    background = Image.new("RGBA", image.size, "grey" if lost > 9 * kept else "white")
+    return Image.alpha_composite(background, image)

@@ -1,28 +1,27 @@
-"""From image files to a feature store."""
+"""`extract` runs a detector over image files, and adds their regions to a feature store."""
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from tqdm import tqdm
 
-from uniter.data.store import FeatureStore, Manifest, Regions, StoreWriter
+from uniter.data.store import FeatureStore, Manifest, StoreWriter
 from uniter.errors import UniterError
 from uniter.extract.box_rule import BoxRule
+from uniter.extract.changed_photos import PhotoReader, find_changed
 from uniter.extract.detectors import Detector, build_detector
-from uniter.extract.loop import find_regions
+from uniter.extract.loop import BATCH_SIZE, find_regions
 from uniter.extract.sources import SourceFile, open_images
-from uniter.extract.stored import PhotoReader, find_changed
 from uniter.extract.supplied_boxes import SuppliedBoxes
 
 
 @dataclass
 class Summary:
-    """What became of the images of one part. Each is counted once.
+    """A summary says what became of the images of one part. Each is counted once.
 
     Attributes:
         unreadable_list: the file that lists the `unreadable` keys with reasons, if there are any.
@@ -34,7 +33,7 @@ class Summary:
     without_boxes: int = 0
     unreadable: list[str] = field(default_factory=list)
 
-    def add_unreadable(self, file: SourceFile, error: BaseException) -> None:
+    def add_unreadable(self, file: SourceFile, error: Exception) -> None:
         self.unreadable.append(file.key)
         tqdm.write(f"Skipping {file.key} in {file.source}: {error}", sys.stderr)
         with self.unreadable_list.open("a") as listing:
@@ -56,7 +55,7 @@ def extract(
     out: Path | str,
     detector: Detector | str = "detr",
     boxes: BoxRule | SuppliedBoxes | None = None,
-    batch_size: int = 8,
+    batch_size: int = BATCH_SIZE,
     part: int = 0,
     num_parts: int = 1,
     replace: bool = False,
@@ -81,33 +80,40 @@ def extract(
     summary = Summary(Path(out) / f"unreadable-{part:04d}.jsonl")
 
     with open_images([Path(source) for source in sources]) as files:
-        keys = [file.key for file in files]
-        wanted = set(keys) if isinstance(boxes, BoxRule) else boxes.match(keys)
+        all_keys = [file.key for file in files]
+        with_boxes = set(all_keys) if isinstance(boxes, BoxRule) else boxes.match(all_keys)
         if isinstance(boxes, SuppliedBoxes):
             boxes.check_sample(files)
         detector = build_detector(detector) if isinstance(detector, str) else detector
-        detect = partial(_detect, detector, boxes, batch_size)
+        rule_or_boxes = boxes if isinstance(boxes, BoxRule) else boxes.normalised
+        detect = partial(find_regions, detector, boxes=rule_or_boxes, batch_size=batch_size)
+        start, end = (len(files) * number // num_parts for number in (part, part + 1))
+        reader = PhotoReader(files[start:end])
+
         with StoreWriter(out, _manifest(detector, boxes), part) as writer:
-            share = files[len(files) * part // num_parts : len(files) * (part + 1) // num_parts]
-            if stored := [file for file in share if file.key in writer.keys and file.key in wanted]:
-                changed = find_changed(stored, FeatureStore(out, share=False), detect)
-                _make_room(writer, changed, replace)
-            new = [file for file in share if file.key not in writer.keys]
-            reader = PhotoReader()
-            to_do = [reader.watched(file) for file in new if file.key in wanted]
-            summary.already_stored = len(share) - len(new)
+            if stored := [key for key in reader.files if key in writer.keys and key in with_boxes]:
+                quietly = partial(detect, on_error=lambda key, error: None)
+                changed = find_changed(stored, reader, FeatureStore(out, share=False), quietly)
+                _remove_changed(writer, [reader.files[key] for key in changed], replace)
+            new = [key for key in reader.files if key not in writer.keys]
+            to_do = [key for key in new if key in with_boxes]
+            summary.already_stored = len(reader.files) - len(new)
             summary.without_boxes = len(new) - len(to_do)
             summary.unreadable_list.unlink(missing_ok=True)
 
+            def skip(key: str, error: Exception) -> None:
+                summary.add_unreadable(reader.files[key], error)
+                progress.update()
+
             with tqdm(desc="Extracting", total=len(to_do), unit=" images") as progress:
-                for key, regions in detect(to_do, summary.add_unreadable):
+                for key, regions in detect(to_do, reader.read, on_error=skip):
                     writer.add(key, regions, reader.photos.pop(key))
                     summary.extracted += 1
-                    progress.update(summary.extracted + len(summary.unreadable) - progress.n)
+                    progress.update()
     return summary
 
 
-def _make_room(writer: StoreWriter, changed: list[SourceFile], replace: bool) -> None:
+def _remove_changed(writer: StoreWriter, changed: list[SourceFile], replace: bool) -> None:
     if not changed:
         return
     if not replace:
@@ -119,21 +125,6 @@ def _make_room(writer: StoreWriter, changed: list[SourceFile], replace: bool) ->
             "extract the folder above both into a new store."
         )
     writer.remove([file.key for file in changed])
-
-
-def _detect(
-    detector: Detector,
-    boxes: BoxRule | SuppliedBoxes,
-    batch_size: int,
-    files: Sequence[SourceFile],
-    on_unreadable: Callable[[SourceFile, BaseException], None] = lambda *_: None,
-) -> Iterator[tuple[str, Regions]]:
-    def supplied(file: SourceFile, width: int, height: int) -> Any:
-        return boxes.normalised(file.key, width, height)
-
-    where = boxes if isinstance(boxes, BoxRule) else supplied
-    results = find_regions(detector, files, lambda f: f.read(), where, batch_size, on_unreadable)
-    return ((file.key, regions) for file, regions in results)
 
 
 def _manifest(detector: Detector, boxes: BoxRule | SuppliedBoxes) -> Manifest:

@@ -1,4 +1,4 @@
-"""The image files in folders, zips and tar shards."""
+"""The image files of folders, zips and tar shards are listed here, and read on demand."""
 
 import logging
 import os
@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class SourceFile(NamedTuple):
-    """A file in the folder or archive `source`. Any thread may call `read`."""
+    """An image file in the folder or archive `source`. Any thread may call `read`."""
 
     key: str
     source: Path

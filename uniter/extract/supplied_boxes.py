@@ -1,9 +1,8 @@
-"""Boxes that the user supplies, in a COCO instances file or a table with a row for each box."""
+"""A user can supply boxes, in a COCO instances file or a table with a row for each box."""
 
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +13,7 @@ from uniter.data.store.format import MAX_REGIONS
 from uniter.data.tables import Column, Row, open_table
 from uniter.errors import UniterError
 from uniter.extract.decode import decode_reduced
-from uniter.extract.loading import map_ahead
+from uniter.extract.loop import map_ahead
 from uniter.extract.sources import SourceFile
 from uniter.files import sha256
 from uniter.importers.coco import CocoImages, is_coco, name_and_size
@@ -35,42 +34,37 @@ SAMPLE_SIZE, MAX_MISFITS, MAX_MISFIT_SHARE = 32, 2, 0.25
 
 
 def normalise_boxes(boxes: ArrayLike, width: int, height: int) -> np.ndarray:
-    """One image's boxes [n, 4] in pixels, checked, clipped to it and divided by its size."""
-    wanted = (
+    """Check one image's boxes [n, 4] in pixels, clip them to it and divide them by its size."""
+    remedy = (
         f"Give 1 to {MAX_REGIONS} boxes as [[x1, y1, x2, y2], ...], with x1 <= x2 and y1 <= y2."
     )
     try:
         corners = np.asarray(boxes, float)
     except (TypeError, ValueError) as error:
-        raise UniterError(wanted) from error
+        raise UniterError(remedy) from error
     is_list = corners.shape[1:] == (4,) and 0 < len(corners) <= MAX_REGIONS
     if not (is_list and np.isfinite(corners).all() and (corners[:, :2] <= corners[:, 2:]).all()):
-        raise UniterError(wanted)
+        raise UniterError(remedy)
     if corners.max() <= 1:
         raise UniterError("No box is larger than a pixel. Give pixels, not fractions.")
     if _lie_outside(corners, width, height).all():
         raise UniterError(
             f"Every box lies outside its image, which is {width}x{height}. Correct it."
         )
-    _warn_of_outside(corners, "the image", width, height)
-    return _clipped(corners, width, height)
+    return _clip(corners, "the image", width, height)
 
 
 def _lie_outside(corners: np.ndarray, width: int, height: int) -> np.ndarray:
     return (corners[:, :2] > (width, height)).any(1) | (corners[:, 2:] < 0).any(1)
 
 
-def _warn_of_outside(corners: np.ndarray, name: str, width: int, height: int) -> int:
-    """Warn of the boxes that lie outside, and return their number."""
+def _clip(corners: np.ndarray, name: str, width: int, height: int) -> np.ndarray:
+    """Clip boxes to their image and divide them by its size. Warn of those that lie outside."""
     if len(outside := corners[_lie_outside(corners, width, height)]):
         message = "%d of the %d boxes of %s (%dx%d) lie outside it and are clipped to its edge: %s"
         logger.warning(
             message, len(outside), len(corners), name, width, height, outside[0].tolist()
         )
-    return len(outside)
-
-
-def _clipped(corners: np.ndarray, width: int, height: int) -> np.ndarray:
     size = np.array([width, height])
     # COCO has a few boxes without area, which would pool to zeros.
     starts = corners[:, :2].clip(0, size - 1)
@@ -78,7 +72,7 @@ def _clipped(corners: np.ndarray, width: int, height: int) -> np.ndarray:
 
 
 class SuppliedBoxes:
-    """Each image's boxes in the file's order, in pixels of the upright image.
+    """The boxes that a file gives each image, in its order and in pixels of the upright image.
 
     Args:
         columns: a table's own headings, such as `{"image": "photo"}`.
@@ -103,22 +97,22 @@ class SuppliedBoxes:
             raise UniterError(
                 f"{self.path} has no box larger than a pixel. Give pixels, not fractions."
             )
-        self.settings: dict[str, Any] = {"supplied": f"sha256:{sha256(self.path)}"}
+        self.settings = {"supplied": f"sha256:{sha256(self.path)}"}
 
     def match(self, keys: Sequence[str]) -> set[str]:
         """Tie the file's image names to `keys`, and return the keys that have boxes."""
         names = list(self._boxes)
-        found: dict[str, str] = {}
+        matched: dict[str, str] = {}
         absent = []
         for name, row in zip(names, match_keys(pa.array(names), pa.array(keys)), strict=True):
             if row < 0:
                 absent.append(name)
-            elif found.setdefault(keys[row], name) != name:
+            elif matched.setdefault(keys[row], name) != name:
                 raise UniterError(
-                    f"{self.path} names one image both {found[keys[row]]!r} and {name!r}. "
+                    f"{self.path} names one image both {matched[keys[row]]!r} and {name!r}. "
                     "Write them alike."
                 )
-        if not found:
+        if not matched:
             raise UniterError(
                 f"{self.path} names none of the images: it has {names[0]!r}, and they are "
                 f"named like {keys[0]!r}. Check that the two belong together."
@@ -126,8 +120,8 @@ class SuppliedBoxes:
         if absent:
             message = "%s has boxes for %d images that were not given, such as %r."
             logger.warning(message, self.path, len(absent), absent[0])
-        self._names = found
-        return set(found)
+        self._names = matched
+        return set(matched)
 
     def check_sample(self, files: Sequence[SourceFile]) -> None:
         """Refuse boxes that were drawn on photos of another size, judging by a few of `files`.
@@ -137,32 +131,22 @@ class SuppliedBoxes:
         matched = [file for file in files if file.key in self._names]
         sample = matched[:: -(-len(matched) // SAMPLE_SIZE)]
         futures = map_ahead(lambda file: decode_reduced(file.read()).size, sample)
-        sizes = {
-            file.key: future.result()
-            for file, future in zip(sample, futures, strict=True)
-            if not future.exception()
-        }
+        sizes = {file.key: future.result() for file, future in futures if not future.exception()}
         misfits = {key: self._misfit_boxes(key, *size) for key, size in sizes.items()}
         keys = [key for key, boxes in misfits.items() if boxes.any()]
-        is_the_rule = len(keys) > max(MAX_MISFITS, MAX_MISFIT_SHARE * len(sizes))
-        if keys and (is_the_rule or all(boxes.all() for boxes in misfits.values())):
+        are_many = len(keys) > max(MAX_MISFITS, MAX_MISFIT_SHARE * len(sizes))
+        if keys and (are_many or all(boxes.all() for boxes in misfits.values())):
             raise self._other_size(keys[0], *sizes[keys[0]])
 
-    def check_size(self, key: str, width: int, height: int) -> None:
-        """Refuse a matched image that none of its boxes fit."""
-        if self._misfit_boxes(key, width, height).all():
-            raise self._other_size(key, width, height)
-
     def normalised(self, key: str, width: int, height: int) -> np.ndarray:
-        """The boxes [n, 4] of a matched image, clipped to it and divided by its size.
+        """Return the boxes [n, 4] of a matched image, clipped to it and divided by its size.
 
         A box that lies outside is kept, because texts such as VCR's refer to boxes by number.
         """
-        self.check_size(key, width, height)
-        corners = np.array(self._boxes[self._names[key]])
-        if outside := _warn_of_outside(corners, key, width, height):
-            self._outside[key] = outside
-        return _clipped(corners, width, height)
+        if (misfits := self._misfit_boxes(key, width, height)).all():
+            raise self._other_size(key, width, height)
+        self._outside[key] = int(misfits.sum())
+        return _clip(np.array(self._boxes[self._names[key]]), key, width, height)
 
     def summary(self) -> str:
         """Say what became of the file's boxes so far."""
@@ -177,6 +161,7 @@ class SuppliedBoxes:
         return f"Boxes: {read + self._flawed:,} read{rest}."
 
     def _misfit_boxes(self, key: str, width: int, height: int) -> np.ndarray:
+        """Return a mask [n] of the boxes that lie outside, or were drawn on another size."""
         name = self._names[key]
         is_other_size = self._sizes.get(name, (width, height)) != (width, height)
         return _lie_outside(np.array(self._boxes[name]), width, height) | is_other_size

@@ -1,4 +1,4 @@
-"""Finding, starting and talking to the child process in which detectron2 runs."""
+"""detectron2 runs in a child process, which this module finds, starts and talks to."""
 
 import os
 import shutil
@@ -29,17 +29,17 @@ REMEDY = (
 )
 START = (
     "import sys; sys.path.append(sys.argv[1]); "
-    "from detectron2_child.main import main; main(int(sys.argv[2]))"
+    "from detectron2_child import main; main(int(sys.argv[2]))"
 )
-# What `keep_freed_memory` does for this process.
+# Or glibc returns each batch's activations to the system, and the next faults them in again.
 KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def find_python() -> Path:
     """Return the interpreter that has detectron2."""
     if named := os.environ.get(SETTING):
-        if found := shutil.which(Path(named).expanduser()):
-            return Path(found).absolute()
+        if program := shutil.which(Path(named).expanduser()):
+            return Path(program).absolute()
         raise UniterError(
             f"{SETTING} is {named}, which is not a program. "
             "Set it to the bin/python of an environment that has detectron2."
@@ -51,7 +51,7 @@ def find_python() -> Path:
 
 
 class ChildProcess:
-    """Calls the methods of `detectron2_child.service.Service`, one at a time.
+    """A client that calls the methods of `detectron2_child.service.Service`, one at a time.
 
     A fork or a copy starts a child of its own, and so does the call after a death or a Ctrl-C.
     """
@@ -64,7 +64,7 @@ class ChildProcess:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._setup,)
 
-    def call(self, method: str, tensors: Mapping[str, Tensor], **fields: Any) -> Message:
+    def call(self, method: str, tensors: Mapping[str, Tensor] = {}, **fields: Any) -> Message:
         with self._lock:
             # It is put back only after a whole exchange. A reply that was left unread would
             # pass for that of the next request.
@@ -72,12 +72,12 @@ class ChildProcess:
             if connection is None or connection.parent != os.getpid():
                 connection = _Connection(find_python())
                 for request in self._setup:
-                    _checked(connection.exchange(request))
+                    _raise_on_error(connection.exchange(request))
             reply = connection.exchange(Message({"method": method, **fields}, tensors))
             self._connection = connection
-        return _checked(reply)
+        return _raise_on_error(reply)
 
-    def set_up(self, method: str, tensors: Mapping[str, Tensor], **fields: Any) -> Message:
+    def set_up(self, method: str, tensors: Mapping[str, Tensor] = {}, **fields: Any) -> Message:
         """Call a method that any later child must be given too."""
         reply = self.call(method, tensors, **fields)
         self._setup += (Message({"method": method, **fields}, tensors),)
@@ -85,24 +85,24 @@ class ChildProcess:
 
 
 class _Connection:
-    """One running child, which ends when this object or this process does."""
+    """The connection to one running child, which ends when this object or this process does."""
 
     def __init__(self, python: Path) -> None:
         self.python, self.parent = python, os.getpid()
-        self._socket, theirs = socket.socketpair()
+        self._socket, child_end = socket.socketpair()
         self._socket.settimeout(None)  # whatever default another library has set
-        theirs.settimeout(None)
+        child_end.settimeout(None)
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         threads = {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-        with theirs:
+        with child_end:
             # -I keeps our packages and the current folder off its path. In a session of its own
             # it gets no Ctrl-C, which is for the parent to handle.
             self._process = subprocess.Popen(
-                [python, "-I", "-c", START, Path(__file__).parents[1], str(theirs.fileno())],
+                [python, "-I", "-c", START, Path(__file__).parents[1], str(child_end.fileno())],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 env=KEEP_FREED_MEMORY | os.environ | threads,
                 start_new_session=True,
             )
@@ -137,8 +137,8 @@ class _Connection:
             )
         self._output.seek(0)
         lines = self._output.read().decode(errors="replace").strip().splitlines()
-        last_words = f" ({lines[-1]})" if lines else ""
-        return f"ended with status {status}{last_words}. {REMEDY}"
+        last_line = f" ({lines[-1]})" if lines else ""
+        return f"ended with status {status}{last_line}. {REMEDY}"
 
 
 def _close(parent: int, process: subprocess.Popen, connection: socket.socket, output: IO) -> None:
@@ -149,7 +149,7 @@ def _close(parent: int, process: subprocess.Popen, connection: socket.socket, ou
         process.wait()
 
 
-def _checked(reply: Message) -> Message:
+def _raise_on_error(reply: Message) -> Message:
     if "error" not in reply.fields:
         return reply
     kind, error = reply.fields["type"], " ".join(reply.fields["error"].split())

@@ -1,4 +1,4 @@
-"""What the two processes send each other: JSON fields and safetensors, never a pickle."""
+"""The two processes send each other JSON fields and safetensors, never a pickle."""
 
 import json
 import socket

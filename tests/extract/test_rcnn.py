@@ -42,11 +42,11 @@ def test_the_identity_rebuilds_the_detector_in_bf16_without_its_config(device, c
     fast = build_detector(**options, runtime=Runtime(device, "bf16"))
     assert fast.identity == json.loads(stored) == c4.identity
     images = [c4.resize(picture(seed)) for seed in range(2)]
-    found = c4(images, BoxRule())
+    detected = c4(images, BoxRule())
 
-    described = fast(images, [found[0].boxes, found[1].boxes[:4]])
+    described = fast(images, [detected[0].boxes, detected[1].boxes[:4]])
 
-    for plain, again, count in zip(found, described, (10, 4), strict=True):
+    for plain, again, count in zip(detected, described, (10, 4), strict=True):
         assert np.array_equal(again.boxes, plain.boxes[:count])
         error = np.linalg.norm(again.features - plain.features[:count])
         assert 0 < error < 0.05 * np.linalg.norm(again.features)

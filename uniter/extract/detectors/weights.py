@@ -1,8 +1,9 @@
-"""Reading a detector's weights without running code from the file, and loading all of them."""
+"""A detector's weights are read without running code from the file, and must all fit."""
 
 import pickle
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +46,7 @@ def _read_pickle(path: Path) -> Any:
         return _NumpyUnpickler(file, encoding="latin1").load()
 
 
-def _read_torch(path: Path) -> Any:
-    return torch.load(path, map_location="cpu", weights_only=True)
-
+_read_torch = partial(torch.load, map_location="cpu", weights_only=True)
 
 READERS: dict[str, Callable[[Path], Any]] = {
     ".safetensors": safetensors.torch.load_file,
@@ -58,7 +57,7 @@ READERS: dict[str, Callable[[Path], Any]] = {
 
 
 def identify(source: Path | str) -> str:
-    """A name for the weights that holds on any machine: their hub id, or their checksum."""
+    """Return a name for the weights that holds on any machine: their hub id or checksum."""
     if str(source).startswith("sha256:"):
         raise UniterError(f"This detector's weights were a file with {source}. Give its path.")
     return f"sha256:{sha256(path)}" if (path := _local_file(source)) else str(source)
@@ -83,12 +82,12 @@ def _download(hub_id: str) -> Path:
 
 
 def read_weights(source: Path | str) -> dict[str, Tensor]:
+    """Read the named tensors of a file, a saved folder or a hub id."""
     path = _local_file(source) or _download(str(source))
     try:
         content = READERS[path.suffix](path)
-        return {
-            name: torch.as_tensor(values) for name, values in content.get("model", content).items()
-        }
+        arrays = content.get("model", content)
+        return {name: torch.as_tensor(values) for name, values in arrays.items()}
     except Exception as error:  # A damaged pickle can raise nearly any type.
         reason = str(error).partition(". ")[0]
         raise UniterError(
@@ -97,12 +96,28 @@ def read_weights(source: Path | str) -> dict[str, Tensor]:
         ) from error
 
 
+def load_pretrained(model_class: Any, source: Path | str, name: str, **options: Any) -> Any:
+    """Load a model of transformers from safetensors that hold all its weights and no others."""
+    from uniter.model.loading import without_load_report  # transformers is slow to import
+
+    with without_load_report():
+        network, report = model_class.from_pretrained(
+            source, use_safetensors=True, output_loading_info=True, **options
+        )
+    if misfits := sorted({*report["missing_keys"], *report["unexpected_keys"]}):
+        raise UniterError(
+            f"{len(misfits)} tensors are missing from {source} or unexpected there, such as "
+            f"{misfits[0]}. Give the weights of {name}."
+        )
+    return network
+
+
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
     """Fill `network`. Every tensor on either side must find its match."""
-    places = network.state_dict()
-    shapes = {name: values.shape for name, values in places.items()}
-    for name, values in matching_weights(shapes, places, weights, source).items():
-        places[name].copy_(values)
+    tensors = network.state_dict()
+    shapes = {name: values.shape for name, values in tensors.items()}
+    for name, values in matching_weights(shapes, tensors, weights, source).items():
+        tensors[name].copy_(values)
 
 
 def matching_weights(
@@ -122,24 +137,24 @@ def matching_weights(
         source: what an error calls the weights.
         unused: prefixes of the tensors that the network has no use for.
     """
-    given = {name for name in weights if _matters(name) and not name.startswith(unused)}
+    stored = {name for name in weights if _matters(name) and not name.startswith(unused)}
     problems = {
-        "missing": set(filter(_matters, required)) - given,
-        "unexpected": given - shapes.keys(),
+        "missing": set(filter(_matters, required)) - stored,
+        "unexpected": stored - shapes.keys(),
         "of another shape": {
-            name for name in given & shapes.keys() if weights[name].shape != tuple(shapes[name])
+            name for name in stored & shapes.keys() if weights[name].shape != tuple(shapes[name])
         },
     }
-    if found := [
+    if misfits := [
         f"{len(names)} {problem}, such as {min(names)}"
         for problem, names in problems.items()
         if names
     ]:
         raise UniterError(
-            f"The tensors in {source} do not fit this detector: {'; '.join(found)}. "
+            f"The tensors in {source} do not fit this detector: {'; '.join(misfits)}. "
             "Check that the weights belong to this detector and config."
         )
-    return {name: weights[name] for name in given}
+    return {name: weights[name] for name in stored}
 
 
 def _matters(name: str) -> bool:
