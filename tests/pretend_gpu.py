@@ -13,7 +13,7 @@ from torch.torch_version import TorchVersion
 
 @contextmanager
 def interpreting():
-    """Sends launches to Triton's interpreter.
+    """Send launches to Triton's interpreter.
 
     `TRITON_INTERPRET` is read when Triton is first imported, which torch may have done already, and
     could not be turned off again for the tests that compile.
@@ -41,8 +41,9 @@ def interpreting():
 
 
 class Traces:
-    """A CPU's stand-in for CUDA graphs. It keeps the operators of one call with their arguments, so
-    a replay misses whatever the host decided, and recording fails on any read of a tensor's value.
+    """A CPU's stand-in for `CudaGraphs`, which keeps one call's operators with their arguments.
+
+    A replay misses whatever the host decided, and recording fails on any read of a tensor's value.
     """
 
     def __init__(self, written=()):
@@ -51,7 +52,7 @@ class Traces:
     def has_room(self):
         return self.room
 
-    def rehearse(self, work):
+    def warm_up(self, work):
         return work()
 
     def record(self, work):
@@ -71,7 +72,7 @@ class Traces:
 
 
 def attention_from_offsets(segments, *_):
-    """Like the GPU's, it knows a pack only by tensors."""
+    """Return an attention function that, like the GPU's, knows a pack only by tensors."""
 
     def attend(qkv, probability):
         owners = torch.searchsorted(segments.offsets, torch.arange(len(qkv)), right=True)

@@ -24,14 +24,14 @@ def environment(monkeypatch):
 
 @pytest.fixture
 def stand_in(monkeypatch, tmp_path):
-    """Makes the scripts start stand_in.py, in `tmp_path`, where they would start uniter."""
+    """Make the scripts start stand_in.py, in `tmp_path`, where they would start uniter."""
     monkeypatch.setenv("PYTHON", python_command(tmp_path, "stand_in.py"))
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def start():
-    """Starts a command in a process group of its own, and ends what is left after the test."""
+    """Start a command in a process group of its own, and end what is left after the test."""
     with ExitStack() as stack:
 
         def end(process):
@@ -60,7 +60,7 @@ def start():
 
 @pytest.fixture(scope="session")
 def unbroken(small_config, tmp_path_factory):
-    """What every way of launching must reproduce: the run in one process."""
+    """Return the run of one process, which every way of launching must reproduce."""
     output = tmp_path_factory.mktemp("unbroken")
     assert pretrain(small_config, output) == 0
     return output

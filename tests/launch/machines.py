@@ -9,7 +9,7 @@ ADDRESSES = {"left": "10.0.0.1", "right": "10.0.0.2"}
 
 
 class Machine:
-    """Has its own network, host name and processes, which all end when `first` does."""
+    """A machine has its own network, host name and processes, which all end when `first` does."""
 
     def __init__(self, name, hosts):
         self.name = name
@@ -23,9 +23,9 @@ class Machine:
             stdout=subprocess.PIPE,
         )
         assert self.first.stdout.readline() == b"up\n"
-        own = f"/proc/{self.first.pid}/ns"
+        links = f"/proc/{self.first.pid}/ns"
         self.enter = ["nsenter", f"--target={self.first.pid}", "--net", "--uts", "--mount"]
-        self.enter.append(f"--pid={own}/pid_for_children")
+        self.enter.append(f"--pid={links}/pid_for_children")
 
     def run(self, *command, **options):
         command = [*self.enter, f"--wd={Path.cwd()}", *map(str, command)]

@@ -26,7 +26,7 @@ def executable(path, command):
 
 
 def python_command(folder, name):
-    """A command that runs a Python file of this folder."""
+    """Return a command that runs a Python file of this folder."""
     return executable(folder / Path(name).stem, f'exec "{sys.executable}" -P "{HERE / name}" "$@"')
 
 
@@ -39,14 +39,14 @@ def wait_for(condition, what):
 
 
 def finish(process, status):
-    """Returns the output, whose end also shows that no rank is left holding it open."""
+    """Return the output, whose end also shows that no rank is left holding it open."""
     output, _ = process.communicate(timeout=PATIENCE)
     assert process.returncode == status, output
     return output
 
 
 def reports(count, folder=Path()):
-    """What each of `count` stand-in ranks was started with, once they are all running."""
+    """Return what each of `count` stand-in ranks was started with, once they are all running."""
     paths = [folder / f"{rank}.json" for rank in range(count)]
     wait_for(lambda: all(path.exists() for path in paths), f"{count} ranks")
     return [json.loads(path.read_text()) for path in paths]
@@ -57,7 +57,7 @@ def variable(name, ranks):
 
 
 def saved():
-    """The stand-in ranks that got to the end of their save."""
+    """Return the stand-in ranks that got to the end of their save."""
     return sorted(int(path.stem) for path in Path().glob("*.saved"))
 
 

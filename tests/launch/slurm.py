@@ -79,7 +79,7 @@ class Slurm:
         return Path(f"slurm-{job}.out").read_text()
 
     def end_of(self, job, restarts=0):
-        """The job's state once it has ended, or is back in the queue after more `restarts`."""
+        """Return the job's state once it ends, or is queued again after more than `restarts`."""
 
         def settled():
             facts = self.describe(job)

@@ -14,18 +14,18 @@ from uniter.ops.kernels import adamw, attention, gelu, ipot, norm
 KEPT_OPEN = ExitStack()
 
 
-def pretend(patch, recorder=Traces):
+def pretend(patch):
     def prepare_attention(segments, heads, head_size, dtype, kernels):
         return attention.ShortAttention(segments) if kernels else attention_from_offsets(segments)
 
     patch.setattr("uniter.model.encoder.prepare_attention", prepare_attention)
-    patch.setattr("uniter.train.engine.base.CudaGraphs", lambda device: recorder())
+    patch.setattr("uniter.train.engine.base.CudaGraphs", lambda device: Traces())
     patch.setattr("uniter.train.fast_paths.kernels_fit", lambda *_: True)
     patch.setattr("uniter.train.fast_paths.attention_path", lambda *_: "flash")
 
 
 def in_the_child(fault):
-    """For a `sitecustomize` module."""
+    """Plant a fault in the self-check's child, whose `sitecustomize` module calls this."""
     patch = pytest.MonkeyPatch()
     KEPT_OPEN.enter_context(interpreting())
     pretend(patch)
@@ -33,9 +33,9 @@ def in_the_child(fault):
 
 
 def wrap(patch, owner, name, change):
-    """Has `owner.name(...)` call `change(original, ...)`."""
+    """Make `owner.name(...)` call `change(original, ...)`."""
     original = getattr(owner, name)
-    patch.setattr(owner, name, lambda *given, **options: change(original, *given, **options))
+    patch.setattr(owner, name, lambda *args, **options: change(original, *args, **options))
 
 
 def crashing_kernel(patch):
@@ -52,7 +52,7 @@ def hanging_graph(patch):
 
 
 def stale_graph(patch):
-    """Replays give what the first one gave."""
+    """Make every replay return what the first one did."""
 
     def record(original, self, work):
         result = original(self, work)()

@@ -9,7 +9,7 @@ from uniter.model.encoder import Block
 
 
 def gradients_and_kept_values(model):
-    """The second is how many numbers the forward pass keeps for the backward pass."""
+    """Return the gradients, and how many numbers the forward pass keeps to compute them."""
     kept = []
 
     def keep(tensor):

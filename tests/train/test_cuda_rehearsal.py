@@ -47,7 +47,7 @@ def overrides(tmp_path):
 
 
 def moved(model, packs, device):
-    """Shapes and types alone, with the model in bf16."""
+    """Return empty tensors on `device` like the weights, in bf16, and like those of the packs."""
 
     def like(tensor, dtype=None):
         return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=device)
@@ -78,14 +78,14 @@ def rehearse(model, packs, monkeypatch):
         if kernels:
             encoder_of(model).use_kernels()
         with FakeTensorMode(allow_non_fake_inputs=False), torch.no_grad():
-            weights, given = moved(losses, packs, "cuda")
-            for pack in given:
+            weights, inputs = moved(losses, packs, "cuda")
+            for pack in inputs:
                 loss = torch.func.functional_call(losses, weights, (pack,))
                 assert (loss.device.type, loss.dtype, loss.shape) == ("cuda", torch.float32, ())
 
-        weights, given = moved(losses, packs, "meta")
+        weights, inputs = moved(losses, packs, "meta")
         trained = {n: weights[n].requires_grad_() for n, _ in losses.named_parameters()}
-        for pack in given:
+        for pack in inputs:
             torch.func.functional_call(losses, weights, (pack,)).backward()
         unreached = [n for n, weight in trained.items() if ".encoder." in n and weight.grad is None]
         assert not unreached

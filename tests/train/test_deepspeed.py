@@ -30,9 +30,9 @@ def one_process(small_config, tmp_path_factory):
 
 
 def assert_plain_export(run, one_process):
-    """The same files as without DeepSpeed, and whole float32 tensors in them."""
+    """Assert that a run has the files of one without DeepSpeed, with whole float32 tensors."""
     for folder in ("model", "checkpoints/10"):
-        files, wanted = ({p.name for p in (each / folder).iterdir()} for each in (run, one_process))
+        files, wanted = ({p.name for p in (root / folder).iterdir()} for root in (run, one_process))
         assert files == wanted
         assert {name.split(".")[-1] for name in files} <= {"json", "md", "safetensors"}
     model = UniterForPreTraining.from_pretrained(run / "model")

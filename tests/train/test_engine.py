@@ -1,3 +1,5 @@
+"""The plain engine trains as ordinary PyTorch does, and never waits for the device."""
+
 import copy
 
 import pytest
@@ -14,7 +16,7 @@ from uniter.train.pretrain import build_pretraining
 
 
 def start(small_config, precision, *overrides):
-    """An engine, its steps on the device, and a float32 copy of the model there."""
+    """Return an engine, its steps on the device, and a float32 copy of the model there."""
     config = load_config(PretrainConfig, small_config, ["output=unused", *overrides])
     world = World(precision)
     model, _, task = build_pretraining(config, world)
@@ -28,7 +30,7 @@ def flat(weights):
 
 
 def ordinary_training(model, steps, settings):
-    """Yields each step's gradient norm, from torch's own per-parameter clipping and AdamW."""
+    """Yield each step's gradient norm, from torch's own per-parameter clipping and AdamW."""
     parameters = dict(model.named_parameters())
     plain = [p for name, p in parameters.items() if "bias" in name or p.ndim == 1]
     decayed = [p for p in parameters.values() if not any(p is other for other in plain)]
@@ -54,7 +56,7 @@ def ordinary_training(model, steps, settings):
 def test_flat_parameters_train_like_ordinary_ones(small_config, precision, tolerance):
     engine, steps, reference = start(small_config, precision, "tokens_per_pack=100")
     if precision == "fp16":
-        engine.loss_scale = 256
+        engine.loss_scale.value.fill_(256)
     before = flat(engine.weights())
     norms = [engine.step(step, 1e-3).gradient_norm for step in steps]
     expected = list(ordinary_training(reference, steps, engine.settings))
@@ -65,7 +67,8 @@ def test_flat_parameters_train_like_ordinary_ones(small_config, precision, toler
 
 def test_fp16_skips_an_overflowing_step_and_lowers_its_scale(small_config):
     engine, steps, _ = start(small_config, "fp16")
-    engine.loss_scale, before = 2.0**40, engine.weights()
+    engine.loss_scale.value.fill_(2.0**40)
+    before = engine.weights()
     assert not engine.step(steps[0], 1e-3).gradient_norm.isfinite()
     state = engine.state()
     assert (state.updates, state.loss_scale) == (0, 2.0**39)

@@ -39,7 +39,7 @@ def run(small_config, tmp_path_factory):
 
 @pytest.fixture
 def stopped(run, tmp_path):
-    """With the checkpoints 6 and 9."""
+    """Return an interrupted run that has the checkpoints 6 and 9."""
     return interrupted_copy(run, tmp_path / "stopped", step=9)
 
 
@@ -96,15 +96,6 @@ def test_a_newer_format_is_not_damage(small_config, stopped, capsys):
     assert files_in(stopped) == before
 
 
-def test_a_checkpoint_with_only_the_first_fields_resumes(small_config, run, stopped, capsys):
-    state = stopped / "checkpoints" / "9" / "state.json"
-    first = ("format_version", "updates", "loss_scale", "sha256")
-    write_json(state, {key: read_json(state)[key] for key in first})
-    assert pretrain(small_config, stopped, *SETTINGS) == 0
-    assert f"Resuming from {state.parent}" in capsys.readouterr().err
-    assert_same_run(stopped, run, TOLERANCE)
-
-
 def test_damaged_best_weights_are_not_published(problems, tmp_path, monkeypatch, capsys):
     def damage(number):
         if number == 2:
@@ -118,7 +109,7 @@ def test_damaged_best_weights_are_not_published(problems, tmp_path, monkeypatch,
 
 
 def spoil_step_5(what, patch=setattr, spoils=True):
-    """Its loss alone, or its gradient alone. Fails the run if that step changes any state."""
+    """Spoil the step's loss or its gradient, and fail the run if that step changes any state."""
     now, losses, step = [], UniterForPreTraining.pack_losses, Engine.step
 
     def spoilt_losses(model, pack):

@@ -13,17 +13,18 @@ from uniter.files import read_json
 from uniter.train.config import FinetuneConfig, PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World, build_engine
-from uniter.train.engine.capture import Replayed
+from uniter.train.engine.capture import GraphedFunction
 from uniter.train.finetune import build_finetuning
 from uniter.train.pretrain import build_pretraining
 
 
-def assert_replays_train_alike(model, task, config, steps):
+def assert_replays_train_alike(model, task, config, steps, patch):
     world = World("fp32")
     model.uniter.encoder.is_compiled = True  # so that a CPU keeps the padding, as a GPU does
     plain, recorded = (build_engine(world, copy.deepcopy(model), config.optimizer) for _ in "ab")
-    recorder = Traces([group.gradient for group in recorded._groups])
-    recorded.use_graphs(recorder)
+    recorder = Traces([group.gradient for group in recorded._flat_groups])
+    patch.setattr("uniter.train.engine.base.CudaGraphs", lambda device: recorder)
+    recorded.use_graphs()
     for number in range(steps):
         step, reports = task.step(number), []
         step = step.then(plain.runner) if step.then else step
@@ -42,11 +43,11 @@ def like_a_gpu(monkeypatch):
     monkeypatch.setattr("uniter.model.encoder.prepare_attention", attention_from_offsets)
 
 
-def test_every_objective_can_be_recorded(small_config, like_a_gpu):
+def test_every_objective_can_be_recorded(small_config, like_a_gpu, monkeypatch):
     overrides = ["output=unused", "model.dropout=0.1", "steps=16"]
     config = load_config(PretrainConfig, small_config, overrides)
     model, _, task = build_pretraining(config, World("fp32"))
-    assert_replays_train_alike(model, task, config, config.steps)
+    assert_replays_train_alike(model, task, config, config.steps, monkeypatch)
 
 
 @pytest.mark.parametrize(
@@ -60,17 +61,17 @@ def test_every_objective_can_be_recorded(small_config, like_a_gpu):
         "classification fusion.name=gmu",
     ],
 )
-def test_finetuning_can_be_recorded(problems, like_a_gpu, case):
+def test_finetuning_can_be_recorded(problems, like_a_gpu, monkeypatch, case):
     name, *overrides = case.split()
     overrides += ["output=unused", "examples_per_step=8"]
     config = load_config(FinetuneConfig, problems.config(name), overrides)
     model, _, task = build_finetuning(config, World("fp32"))
-    assert_replays_train_alike(model, task, config, 4)
+    assert_replays_train_alike(model, task, config, 4, monkeypatch)
 
 
 def test_a_recording_cannot_read_what_only_the_host_knows():
     layout = Layout.of(np.array([2, 3]), np.array([1, 1]))
-    peek = Replayed(lambda given: given.starts + given.segments.real, Traces())
+    peek = GraphedFunction(lambda layout: layout.starts + layout.segments.real, Traces())
     peek(layout)
     with pytest.raises(TypeError, match="NoneType"):
         peek(layout)
@@ -78,19 +79,19 @@ def test_a_recording_cannot_read_what_only_the_host_knows():
 
 def test_a_replay_takes_new_values_and_another_shape_gets_its_own_recording():
     recorder = Traces()
-    doubled = Replayed(lambda given: [2 * each for each in tensors_of(given)], recorder)
+    doubled = GraphedFunction(lambda value: [2 * t for t in tensors_of(value)], recorder)
     small, large = (Layout.of(np.array(n), np.array(n)) for n in ([2, 3], [2, 3, 4]))
     other = map_tensors(lambda tensor: tensor + 1, small)
     for layout in small, large, small, other, large, small:
-        torch.testing.assert_close(doubled(layout), [2 * each for each in tensors_of(layout)])
+        torch.testing.assert_close(doubled(layout), [2 * t for t in tensors_of(layout)])
     assert (recorder.recordings, recorder.replays) == (2, 4)
 
 
 @pytest.mark.parametrize(("has_room", "recordings"), [(True, 1), (False, 2)])
-def test_a_new_form_drops_the_recordings_only_for_want_of_memory(has_room, recordings):
+def test_a_new_signature_drops_the_recordings_only_for_want_of_memory(has_room, recordings):
     recorder = Traces()
     recorder.room = has_room
-    doubled = Replayed(lambda given: 2 * given, recorder)
+    doubled = GraphedFunction(lambda values: 2 * values, recorder)
     for size in 2, 2, 3, 2:
         assert doubled(torch.ones(size)).tolist() == [2] * size
     assert recorder.recordings == recordings
@@ -108,7 +109,7 @@ def test_the_log_says_when_a_path_cannot_be_taken(small_config, tmp_path, caplog
 
 @pytest.fixture(scope="module")
 def on_gpu(small_config, tmp_path_factory):
-    """300 steps in bf16, with heads that the kernels take."""
+    """Return a function that trains for 300 steps in bf16, with heads that the kernels take."""
     folder = tmp_path_factory.mktemp("paths")
     (folder / "model.json").write_text(
         '{"hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}'

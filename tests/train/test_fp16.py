@@ -9,7 +9,7 @@ from tests.forks import before_each_step, finish, on_cpu
 from tests.runs import assert_same_run, interrupted_copy, log_lines, pretrain
 from uniter.files import read_json
 from uniter.tasks.pretraining.model import UniterForPreTraining
-from uniter.train.engine import plain, zero
+from uniter.train.engine import base, zero
 
 SETTINGS = ["precision=fp16", "save_every=1", "keep_checkpoints=12"]
 WINDOW = 3
@@ -28,7 +28,7 @@ def assert_scale_moved_both_ways(output):
 
 @on_cpu
 def test_the_scale_resumes_exactly(small_config, tmp_path, monkeypatch):
-    monkeypatch.setattr(plain, "GROWTH_INTERVAL", WINDOW)
+    monkeypatch.setattr(base, "GROWTH_INTERVAL", WINDOW)
     run = tmp_path / "run"
     assert pretrain(small_config, run, *SETTINGS) == 0
     assert_scale_moved_both_ways(run)
@@ -55,7 +55,7 @@ def test_a_gradient_that_no_scale_cures_is_an_error(small_config, tmp_path, monk
 def allow_fp16(rank):
     """DeepSpeed asks for a CPU with fp16 instructions, but torch can do without."""
     zero.deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    zero.GROWTH_INTERVAL = WINDOW
+    base.GROWTH_INTERVAL = WINDOW
 
 
 @on_cpu

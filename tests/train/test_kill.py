@@ -28,7 +28,7 @@ FILE_EVENTS = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
 
 
 class Kill(NamedTuple):
-    """Of one rank: `seconds` after `step` begins, or at the nth file operation of a save.
+    """A kill of one rank, `seconds` after `step` begins, or at the nth file operation of a save.
 
     Step 0 begins with the command. The kill is never later than the start of the next step.
     """
@@ -67,7 +67,7 @@ def die():
 
 
 def kills(rng, ranks):
-    """One before or in each save, so that the run cannot finish before the last."""
+    """Yield a kill before or in each save, so that the run cannot finish before the last."""
     for number in range(KILLS):
         save, rank = (number + 1) * SAVE_EVERY, rng.randrange(ranks)
         if number % 3 == 1:
@@ -107,7 +107,7 @@ def test_kills_at_random_moments(small_config, problems, tmp_path, command, rank
 
 
 def copy_at_each_change(output, copies, last_step, rank):
-    """From the last step on. A copy is what a kill at that moment would leave."""
+    """Copy the output at each change from the last step on, as a kill then would leave it."""
     numbers, state = count(), {"watching": False, "last": None}
 
     def at_event(event, arguments):

@@ -12,12 +12,12 @@ from tests.runs import interrupted_copy, pretrain
 from uniter.batch import Capacity
 from uniter.files import read_json
 from uniter.model.config import UniterConfig
-from uniter.train import fast_paths
+from uniter.train import fast_paths, self_check
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World
 from uniter.train.pretrain import build_pretraining
-from uniter.train.self_check import Job, Trial, parent
+from uniter.train.self_check import Job, Trial
 from uniter.train.self_check.job import MismatchError
 from uniter.train.self_check.kernels import check_kernels
 from uniter.train.self_check.trials import run_trial
@@ -66,15 +66,15 @@ def in_the_child(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def verdicts(monkeypatch):
-    """Stands in for the child, and counts its calls."""
-    child = SimpleNamespace(calls=0, found={k: {"seconds": v} for k, v in TIMES.items()})
+def child(monkeypatch):
+    """Stand in for the child process, and count its calls."""
+    child = SimpleNamespace(calls=0, verdicts={k: {"seconds": v} for k, v in TIMES.items()})
 
     def run_trials(job):
         child.calls += 1
-        return {trial.name: child.found[trial.name] for trial in job.trials(child.found)}
+        return {trial.name: child.verdicts[trial.name] for trial in job.trials(child.verdicts)}
 
-    monkeypatch.setattr(parent, "_run_trials", run_trials)
+    monkeypatch.setattr(self_check, "_run_trials", run_trials)
     return child
 
 
@@ -133,42 +133,42 @@ def test_a_graph_that_ignores_new_batches_is_found(small_config, settings, monke
         run_trial(job, Trial(graphs=True))
 
 
-def test_the_fastest_is_taken_unless_the_config_says_otherwise(run, verdicts):
-    verdicts.found["graphs"] = {"seconds": 0.5}
+def test_the_fastest_is_taken_unless_the_config_says_otherwise(run, child):
+    child.verdicts["graphs"] = {"seconds": 0.5}
     record = run("auto")
     assert paths(record) == ["graphs"] and "no faster" in record["not_taken"]["kernels"]
     assert paths(run("insisted", "kernels=true")) == ["kernels", "graphs"]
     assert paths(run("forbidden", "graphs=false")) == ["kernels"]
 
 
-def test_a_verdict_is_cached_by_shape_but_a_crash_is_tried_again_later(run, verdicts, tmp_path):
-    verdicts.found["kernels"] = {"failure": "it crashed", "is_final": False}
+def test_a_verdict_is_cached_by_shape_but_a_crash_is_tried_again_later(run, child, tmp_path):
+    child.verdicts["kernels"] = {"failure": "it crashed", "is_final": False}
     for name in "first", "at once":
         assert paths(run(name)) == ["graphs"]
-    assert verdicts.calls == 1
+    assert child.calls == 1
 
-    verdicts.found["kernels"] = {"failure": "it was off"}
+    child.verdicts["kernels"] = {"failure": "it was off"}
     for name in "later", "much later":
         for file in tmp_path.glob("cache/**/verdicts.json"):
             os.utime(file, (0, 0))
         assert "it was off" in run(name)["not_taken"]["kernels"]
-    assert verdicts.calls == 2
+    assert child.calls == 2
     run("larger", "examples_per_step=5")
-    assert verdicts.calls == 3
+    assert child.calls == 3
 
 
-def test_a_resumed_run_keeps_its_paths_while_they_pass(run, verdicts, tmp_path, monkeypatch):
+def test_a_resumed_run_keeps_its_paths_while_they_pass(run, child, tmp_path, monkeypatch):
     assert paths(run("first", "graphs=false", "save_every=1")) == ["kernels"]
     interrupted_copy(tmp_path / "first", tmp_path / "resumed", step=1)
     assert paths(run("resumed")) == ["kernels"]
 
     monkeypatch.setenv("UNITER_CACHE", str(tmp_path / "another machine"))
-    verdicts.found["kernels"] = {"failure": "it was off"}
+    child.verdicts["kernels"] = {"failure": "it was off"}
     interrupted_copy(tmp_path / "first", tmp_path / "moved", step=1)
     assert paths(run("moved")) == ["graphs"]
 
 
-def test_one_ranks_failure_or_slowness_decides_for_all(run, verdicts, monkeypatch):
+def test_one_ranks_failure_or_slowness_decides_for_all(run, child, monkeypatch):
     def gather(self, value):
         is_verdicts = isinstance(value, dict) and "eager" in value
         return [value, value | other] if is_verdicts else [value]
@@ -182,18 +182,18 @@ def test_a_model_that_cannot_be_copied_trains_without_them(run, monkeypatch):
     def dump(job, file):
         raise TypeError("cannot pickle a lock")
 
-    monkeypatch.setattr(parent.cloudpickle, "dump", dump)
+    monkeypatch.setattr(self_check.cloudpickle, "dump", dump)
     record = run("out")
     assert paths(record) == [] and "cannot pickle a lock" in record["not_taken"]["graphs"]
 
 
-def test_scoring_takes_the_kernels_only_if_they_pass(small_config, settings, verdicts):
+def test_scoring_takes_the_kernels_only_if_they_pass(small_config, settings, child):
     config, world = (
         load_config(PretrainConfig, small_config, ["output=x", *settings]),
         World("fp16"),
     )
     model, *_ = build_pretraining(config, world)
     for tokens, verdict in (16, {"failure": "it was off"}), (32, {"seconds": 0}):
-        verdicts.found["kernels"] = verdict
+        child.verdicts["kernels"] = verdict
         fast_paths.score_with_kernels(world, model, Capacity(tokens, 9, 9, 2, 5, 5))
         assert model.uniter.encoder.uses_kernels == ("seconds" in verdict)

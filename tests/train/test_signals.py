@@ -18,10 +18,9 @@ from uniter.tasks.pretraining.model import UniterForPreTraining
 from uniter.train import pretrain as pretraining
 from uniter.train import run as running
 from uniter.train import signals
-from uniter.train.checkpoints import list_checkpoints
+from uniter.train.checkpoints import find_damage, list_checkpoints
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
-from uniter.train.seal import find_damage
 
 SETTINGS = ["model.dropout=0.1", "validate_every=6", "save_every=0"]
 TOLERANCE = 1e-5 if torch.cuda.is_available() else 0
@@ -43,7 +42,7 @@ def signal_in_step(step, number, patch=setattr):
 
 
 def signal_in_validation(patch=setattr):
-    """Returns the list of the packs that were scored."""
+    """Signal from within validation, and return a list that collects the scored packs."""
     scored, score = [], UniterForPreTraining.pack_outputs
 
     def signalling(model, pack):
@@ -82,30 +81,34 @@ def test_a_validation_is_cut_short_and_made_up_for(small_config, unbroken, tmp_p
 
 
 @pytest.fixture
-def own_handler():
+def callers_handler():
     heard = []
     before = signal.signal(signal.SIGTERM, lambda number, _: heard.append(number))
     yield heard
     signal.signal(signal.SIGTERM, before)
 
 
-def test_a_python_caller_gets_its_handlers_back(small_config, tmp_path, monkeypatch, own_handler):
+def test_a_python_caller_gets_its_handlers_back(
+    small_config, tmp_path, monkeypatch, callers_handler
+):
     handlers = [signal.getsignal(number) for number in signals.SIGNALS]
     config = load_config(PretrainConfig, small_config, [f"output={tmp_path}"])
     signal_in_step(2, signal.SIGTERM, monkeypatch.setattr)
     with pytest.raises(Stopped) as stop:
         pretraining.pretrain(config)
-    assert (stop.value.code, own_handler) == (75, [])
+    assert (stop.value.code, callers_handler) == (75, [])
     assert [signal.getsignal(number) for number in signals.SIGNALS] == handlers
 
 
-def test_a_signal_too_late_to_obey_is_passed_on(small_config, tmp_path, monkeypatch, own_handler):
+def test_a_signal_too_late_to_obey_is_passed_on(
+    small_config, tmp_path, monkeypatch, callers_handler
+):
     settings = ["steps=2", "data.small.validation_split=null"]
     signal_in_step(2, signal.SIGTERM, monkeypatch.setattr)
     assert pretrain(small_config, tmp_path / "command", *settings) == 0
     config = load_config(PretrainConfig, small_config, [f"output={tmp_path}/python", *settings])
     assert pretraining.pretrain(config).is_dir()
-    assert own_handler == [signal.SIGTERM]
+    assert callers_handler == [signal.SIGTERM]
 
 
 def test_a_run_in_another_thread(small_config, tmp_path):

@@ -1,11 +1,11 @@
-"""Which fast paths a run takes: those that fit, pass the self-check on every rank, and gain."""
+"""Choosing a run's fast paths: those that fit, pass the self-check on every rank and save time."""
 
 import copy
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import groupby
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 from uniter.batch import Capacity, map_tensors
 from uniter.model.config import UniterConfig
@@ -16,87 +16,31 @@ from uniter.ops.kernels import kernels_fit, norm_fits
 from uniter.tasks.task import Step, Task
 from uniter.train.config import TrainConfig
 from uniter.train.engine import Engine, World
-from uniter.train.engine.capture import form_of
+from uniter.train.engine.capture import signature_of
 from uniter.train.self_check import Job, Trial, Verdicts, self_check
 
 logger = logging.getLogger(__name__)
 
 PATHS = ("kernels", "graphs")
-NEEDS = {
-    "kernels": "an Ampere or later GPU, bf16 or fp16, heads 64 wide, GELU, and no ZeRO-3",
-    "graphs": "flash or Triton attention, and neither ZeRO-3 nor activation_checkpointing",
+REQUIREMENTS = {
+    "kernels": "they need an Ampere or later GPU, bf16 or fp16, heads 64 wide, GELU, and no ZeRO-3",
+    "graphs": (
+        "they need flash or Triton attention, and neither ZeRO-3 nor activation_checkpointing"
+    ),
 }
-WITHOUT = "This runs without the %s: %s"
-STEPS_SEARCHED, STEPS_OF_A_KIND = 24, 3
+NOT_TAKEN = "This runs without the %s: %s"
+STEPS_SEARCHED, STEPS_PER_OBJECTIVE = 24, 3
 
 
 class FastPaths(NamedTuple):
-    """The choice, as `run.json` records it.
+    """The fast paths that a run takes, as `run.json` records them."""
 
-    Attributes:
-        attention: "triton", "flash" or "grouped"; None without an encoder.
-        kernels: whether Triton kernels run attention, norms, GELU, IPOT and AdamW.
-        not_taken: the reason, for each of `PATHS` that the config allows and that is off.
-        self_check: what each trial found.
-    """
-
-    attention: str | None = None
-    kernels: bool = False
+    attention: str | None = None  # "triton", "flash" or "grouped", or None without an encoder
+    kernels: bool = False  # whether Triton kernels run attention, norms, GELU, IPOT and AdamW
     compiled: bool = False
     graphs: bool = False
-    not_taken: Mapping[str, str] = {}
+    not_taken: Mapping[str, str] = {}  # why, for each of `PATHS` that is allowed but off
     self_check: Verdicts = {}
-
-    @classmethod
-    def choose(
-        cls,
-        config: TrainConfig,
-        world: World,
-        model: UniterPreTrainedModel,
-        task: Task,
-        before: Mapping[str, Any],
-    ) -> Self:
-        """Choose for a model that is still on the CPU. All ranks must call this together.
-
-        Args:
-            before: the `run.json` of a run that resumes, or else empty.
-        """
-        if not model.config.has_encoder:
-            return cls()
-        library = attention_path(world.device, world.dtype, model.config.head_size)
-        # ZeRO-3 gathers weights in hooks on each module, which none of these paths would call.
-        whole = world.zero_stage != 3
-        fits = {"kernels": whole and fits_kernels(world, model.config)}
-        # Grouped attention is shaped by each pack's lengths, and checkpointing reads the generator.
-        fixed = fits["kernels"] or library == "flash"
-        fits["graphs"] = whole and fixed and not config.activation_checkpointing
-        # Ranks with different GPUs must still agree.
-        ranks = world.gather(fits)
-        allowed = [path for path in PATHS if getattr(config, path)]
-        reasons = {p: f"they need {NEEDS[p]}" for p in allowed if not all(r[p] for r in ranks)}
-        candidates = [path for path in allowed if path not in reasons]
-
-        compiled = config.compile
-        if compiled is None:
-            compiled = world.device.type == "cuda" and whole
-        trial, verdicts = Trial(compiled=compiled), {}
-        if candidates:
-            steps = _sample_steps(task, config.steps, world, model)
-            if "graphs" in candidates and not all(world.gather(_have_fixed_shapes(steps))):
-                candidates.remove("graphs")
-                reasons["graphs"] = "this task's packs have no fixed shapes"
-            capacity = max(pack.batch.layout.capacity for step in steps for pack in step.packs)
-            settings = config.optimizer, config.compile, config.activation_checkpointing
-            job = Job(world.detached(), model, candidates, capacity, steps, *settings)
-            verdicts = _slowest(world.gather(self_check(job)))
-            trial = _best(config, job, verdicts, before) or trial
-            reasons |= {p: _why_not(p, verdicts) for p in candidates if not getattr(trial, p)}
-
-        for path, reason in reasons.items():
-            if getattr(config, path) is True or world.device.type == "cuda" or path in candidates:
-                logger.warning(WITHOUT, path, reason)
-        attention = "triton" if trial.kernels else library
-        return cls(attention, **trial._asdict(), not_taken=reasons, self_check=verdicts)
 
     def apply(self, config: TrainConfig, engine: Engine) -> None:
         if self.attention is not None:
@@ -111,16 +55,63 @@ class FastPaths(NamedTuple):
         return f"{self.attention} attention and {blocks} blocks{graphs}"
 
 
+def choose_fast_paths(
+    config: TrainConfig,
+    world: World,
+    model: UniterPreTrainedModel,
+    task: Task,
+    record: Mapping[str, Any],
+) -> FastPaths:
+    """Choose the paths for a model that is still on the CPU. All ranks must call this together.
+
+    Args:
+        record: the `run.json` of a run that resumes, or else empty.
+    """
+    if not model.config.has_encoder:
+        return FastPaths()
+    attention = attention_path(world.device, world.dtype, model.config.head_size)
+    on_gpu = world.device.type == "cuda"
+    # ZeRO-3 gathers weights in hooks on each module, which none of these paths would call.
+    has_whole_weights = world.zero_stage != 3
+    fits = {"kernels": has_whole_weights and fits_kernels(world, model.config)}
+    # Grouped attention is shaped by each pack's lengths, and checkpointing reads the generator.
+    is_static = fits["kernels"] or attention == "flash"
+    fits["graphs"] = has_whole_weights and is_static and not config.activation_checkpointing
+    ranks = world.gather(fits)  # which must agree even if their GPUs differ
+    allowed = [path for path in PATHS if getattr(config, path)]
+    reasons = {p: REQUIREMENTS[p] for p in allowed if not all(rank[p] for rank in ranks)}
+    candidates = [path for path in allowed if path not in reasons]
+
+    compiled = on_gpu and has_whole_weights if config.compile is None else config.compile
+    trial, verdicts = Trial(compiled=compiled), {}
+    if candidates:
+        steps = _sample_steps(task, config.steps, world, model)
+        if "graphs" in candidates and not all(world.gather(_have_fixed_shapes(steps))):
+            candidates.remove("graphs")
+            reasons["graphs"] = "this task's packs have no fixed shapes"
+        capacity = max(pack.batch.layout.capacity for step in steps for pack in step.packs)
+        settings = config.optimizer, config.compile, config.activation_checkpointing
+        job = Job(world.detached(), model, candidates, capacity, steps, *settings)
+        verdicts = _worst_verdicts(world.gather(self_check(job)))
+        trial = _best_trial(config, job, verdicts, record) or trial
+        reasons |= {p: _why_not(p, verdicts) for p in candidates if not getattr(trial, p)}
+
+    for path, reason in reasons.items():
+        if getattr(config, path) is True or on_gpu or path in candidates:
+            logger.warning(NOT_TAKEN, path, reason)
+    return FastPaths("triton" if trial.kernels else attention, *trial, reasons, verdicts)
+
+
 def score_with_kernels(world: World, model: UniterPreTrainedModel, capacity: Capacity) -> bool:
-    """Switch a model that only scores to the kernels, if they fit and pass. Return whether so."""
-    reason = f"they need {NEEDS['kernels']}"
+    """Switch a model that only scores to the kernels, if they fit and pass. Return True if so."""
+    reason = REQUIREMENTS["kernels"]
     if fits_kernels(world, model.config):
         [verdict] = self_check(Job(world.detached(), model, ["kernels"], capacity)).values()
         if "failure" not in verdict:
             encoder_of(model).use_kernels()
             return True
         reason = f"in the self-check, {verdict['failure']}"
-    logger.warning(WITHOUT, "kernels", reason)
+    logger.warning(NOT_TAKEN, "kernels", reason)
     return False
 
 
@@ -134,7 +125,7 @@ def _sample_steps(task: Task, total: int, world: World, model: UniterPreTrainedM
     kinds: dict[tuple[str, ...], list[Step]] = {}
     for step in map(task.step, range(min(total, STEPS_SEARCHED))):
         kind = kinds.setdefault(tuple(step.weights), [])
-        if len(kind) < STEPS_OF_A_KIND and all(step.source == other.source for other in kind):
+        if len(kind) < STEPS_PER_OBJECTIVE and all(step.source == other.source for other in kind):
             kind.append(step)
     steps = [step for kind in kinds.values() for step in kind]
     if any(step.then for step in steps):
@@ -144,34 +135,36 @@ def _sample_steps(task: Task, total: int, world: World, model: UniterPreTrainedM
 
 
 def _shortened(step: Step) -> Step:
-    """Keep two packs of each form, since a step's first is recorded apart from the later ones."""
-    by_form = [list(packs) for _, packs in groupby(step.packs, form_of)]
-    return replace(step, packs=[pack for packs in by_form for pack in packs[:2]], names=list)
+    """Keep two packs of each signature, as a step's first is recorded apart from the later ones."""
+    groups = [list(packs) for _, packs in groupby(step.packs, signature_of)]
+    return replace(step, packs=[pack for packs in groups for pack in packs[:2]], names=list)
 
 
 def _have_fixed_shapes(steps: list[Step]) -> bool:
-    forms = {form_of(step.packs) for step in steps}
-    return len(forms) < len(steps) or len(steps) == len({tuple(step.weights) for step in steps})
+    """Return whether some steps share their shapes, or there are too few steps to tell."""
+    signatures = {signature_of(step.packs) for step in steps}
+    objectives = {tuple(step.weights) for step in steps}
+    return len(signatures) < len(steps) or len(steps) == len(objectives)
 
 
-def _slowest(ranks: list[Verdicts]) -> Verdicts:
-    """For each trial that any rank ran: a rank's failure, or else the longest time."""
+def _worst_verdicts(ranks: list[Verdicts]) -> Verdicts:
+    """Return, for each trial that any rank ran, a rank's failure or else the longest time."""
     verdicts = {}
     for name in {name: None for rank in ranks for name in rank}:
-        found = [rank.get(name, {"failure": "not every rank could try it"}) for rank in ranks]
-        verdicts[name] = max(found, key=lambda verdict: verdict.get("seconds", float("inf")))
+        by_rank = [rank.get(name, {"failure": "not every rank could try it"}) for rank in ranks]
+        verdicts[name] = max(by_rank, key=lambda verdict: verdict.get("seconds", float("inf")))
     return verdicts
 
 
-def _best(
-    config: TrainConfig, job: Job, verdicts: Verdicts, before: Mapping[str, Any]
+def _best_trial(
+    config: TrainConfig, job: Job, verdicts: Verdicts, record: Mapping[str, Any]
 ) -> Trial | None:
-    """Of those that passed, prefer what the config insists on, then the run's own, then speed."""
-    resumes = before.get("device") == job.world.device.type
+    """Pick a trial that passed: by what the config insists on, then the record, then speed."""
+    resumes = record.get("device") == job.world.device.type
 
     def preference(trial: Trial) -> tuple[int, bool, float]:
         insisted = sum(getattr(trial, p) for p in PATHS if getattr(config, p) is True)
-        is_as_before = resumes and all(getattr(trial, p) == before.get(p) for p in PATHS)
+        is_as_before = resumes and all(getattr(trial, p) == record.get(p) for p in PATHS)
         return insisted, is_as_before, -verdicts[trial.name]["seconds"]
 
     passed = [t for t in job.trials(verdicts) if "seconds" in verdicts.get(t.name, {})]

@@ -1,4 +1,4 @@
-"""A run's progress: a bar, `log.jsonl` and TensorBoard."""
+"""A run's progress, as a bar, in `log.jsonl` and in TensorBoard."""
 
 import json
 import math
@@ -8,70 +8,76 @@ from collections import Counter, defaultdict
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Self
+from typing import Any, NoReturn
 
 import torch
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
+from uniter.errors import UniterError
 from uniter.files import atomic
 from uniter.tasks.task import Step
 from uniter.train.checkpoints import Progress
-from uniter.train.engine import Report, World
-from uniter.train.events import EventFile
-from uniter.train.not_finite import not_finite
+from uniter.train.engine import StepReport, World
 
-LOG = "log.jsonl"
-MAX_UNREAD = 100  # steps
+LOG, NOT_FINITE = "log.jsonl", "not-finite.jsonl"
+MAX_UNREAD_STEPS = 100
+MAX_IDS_SHOWN = 8
 
 
 class RunLog:
-    """Steps' reports stay on the device until they are needed, so that recording one never waits.
+    """The log of a run. All ranks must make the same calls, and only the main one writes.
 
-    Reading them is what finds a loss that is not finite. All ranks must make the same calls.
+    Steps' reports stay on the device until they are needed, so that recording one never waits.
+    Reading them raises an error if a loss or gradient was not finite.
     """
 
     def __init__(self, world: World, folder: Path, start: Progress, steps: int) -> None:
-        self._world, self._path = world, folder / LOG
-        self._unread: list[tuple[int, Step, Report]] = []
+        self._world, self._folder = world, folder
+        self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
+        self._unread: list[tuple[int, Step, StepReport]] = []
         self._series: dict[str, list[float]] = defaultdict(list)
         self._counts: Counter[str] = Counter()
-        self._latest: dict[str, str] = {}
-        self._number, self._rate = start.step, 0.0
+        self._latest_losses: dict[str, str] = {}
+        self._number, self._learning_rate = start.step, 0.0
         if world.is_main:
-            self._forget_after(start)
-            self._events = EventFile(folder / "tensorboard", start.step + 1)
+            self._rewind(start)
         self._bar = tqdm(
             initial=start.step, total=steps, unit="step", mininterval=1, disable=not world.is_main
         )
         self.start_clock()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._bar.close()
 
     def start_clock(self) -> None:
-        """Speeds count from here, which leaves out validation and saving."""
+        """Measure speeds from now on, so as to leave out validation and saving."""
         self._started = time.perf_counter()
 
-    def record(self, number: int, step: Step, learning_rate: float, report: Report) -> None:
-        self._number, self._rate = number, learning_rate
+    def record_step(self, number: int, step: Step, rate: float, report: StepReport) -> None:
+        self._number, self._learning_rate = number, rate
         self._unread.append((number, replace(step, packs=[]), report))
         self._counts.update(examples=step.examples, tokens=step.tokens)
         self._bar.update()
-        if len(self._unread) >= MAX_UNREAD:
-            self._read()
+        if len(self._unread) >= MAX_UNREAD_STEPS:
+            self._read_reports()
+
+    def record_validation(self, number: int, scores: dict[str, float]) -> None:
+        if scores and self._world.is_main:
+            self._write(number, "validation", scores)
+            tqdm.write(f"\nValidation after step {number}\n{score_table(scores)}", sys.stderr)
 
     def flush(self) -> None:
         """Write the means since the last line, if there have been steps."""
         if self._unread:
-            self._read()
+            self._read_reports()
         if not self._series:
             return
         seconds = time.perf_counter() - self._started
         values = {name: fmean(self._series[name]) for name in sorted(self._series)} | {
-            "learning_rate": self._rate,
+            "learning_rate": self._learning_rate,
             "tokens_per_second": self._counts["tokens"] / seconds,
             "examples_per_second": self._counts["examples"] / seconds,
         }
@@ -79,18 +85,14 @@ class RunLog:
             values["skipped_steps"] = self._counts["skipped"]
         self._series.clear()
         self._counts.clear()
-        self._write(self._number, "train", values)
-        self._latest |= {k.split("/")[-2]: f"{v:.3g}" for k, v in values.items() if "/" in k}
+        if self._world.is_main:
+            self._write(self._number, "train", values)
+        self._latest_losses |= {k.split("/")[-2]: f"{v:.3g}" for k, v in values.items() if "/" in k}
         speed = {"tokens/s": f"{values['tokens_per_second']:,.0f}"}
-        self._bar.set_postfix(speed | self._latest, refresh=False)
+        self._bar.set_postfix(speed | self._latest_losses, refresh=False)
         self.start_clock()
 
-    def scores(self, number: int, scores: dict[str, float]) -> None:
-        if scores and self._world.is_main:
-            self._write(number, "validation", scores)
-            tqdm.write(f"\nValidation after step {number}\n{score_table(scores)}", sys.stderr)
-
-    def _read(self) -> None:
+    def _read_reports(self) -> None:
         unread, self._unread = self._unread, []
         reports = [report for *_, report in unread]
         parts = torch.stack([loss for report in reports for loss in report.losses.values()])
@@ -104,18 +106,42 @@ class RunLog:
             else:  # an overflowing gradient is how fp16's loss scale finds its level
                 self._counts["skipped"] += 1
             if not all(map(math.isfinite, values.values())):
-                raise not_finite(self._world, self._path.parent, number, step.source, step.names())
+                self._raise_not_finite(number, step)
             for name, value in values.items():
                 self._series[name].append(value)
 
-    def _write(self, number: int, kind: str, values: dict[str, float]) -> None:
+    def _raise_not_finite(self, number: int, step: Step) -> NoReturn:
+        """List the step's sequences in a file, and raise an error that names the first few."""
+        sequences, listing = step.names(), self._folder / NOT_FINITE
         if self._world.is_main:
-            with self._path.open("a") as file:
-                print(json.dumps({"step": number, "kind": kind} | values), file=file)
-            self._events.add(number, {f"{kind}/{name}": value for name, value in values.items()})
+            with atomic(listing) as scratch:
+                lines = (json.dumps({"step": number} | sequence) + "\n" for sequence in sequences)
+                scratch.write_text("".join(lines))
+        self._world.barrier()
+        ids = list(dict.fromkeys(repr(sequence["id"]) for sequence in sequences))
+        more = f" and {len(ids) - MAX_IDS_SHOWN} more" if len(ids) > MAX_IDS_SHOWN else ""
+        precision = ", or use precision=bf16 or fp32" if self._world.precision == "fp16" else ""
+        raise UniterError(
+            f"Step {number}, on {step.source}, gave a loss or gradient that is not finite. It "
+            "changed no weight, and nothing has been saved since. Its examples are "
+            f"{', '.join(ids[:MAX_IDS_SHOWN])}{more}: {listing} lists them with their images. Look "
+            f"for bad data with `uniter check`, or lower optimizer.learning_rate{precision}."
+        )
 
-    def _forget_after(self, start: Progress) -> None:
-        """What came after the checkpoint is about to happen again."""
+    def _write(self, number: int, kind: str, values: dict[str, float]) -> None:
+        with (self._folder / LOG).open("a") as file:
+            print(json.dumps({"step": number, "kind": kind} | values), file=file)
+        scalars = [Summary.Value(tag=f"{kind}/{k}", simple_value=v) for k, v in values.items()]
+        self._write_event(number, summary=Summary(value=scalars))
+
+    def _write_event(self, number: int, **fields: Any) -> None:
+        # TensorBoard's own writer has a thread, in which a full disk would be a traceback.
+        event = Event(wall_time=time.time(), step=number, **fields)
+        with self._events.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
+
+    def _rewind(self, start: Progress) -> None:
+        """Drop what was logged after the checkpoint, as it is about to happen again."""
 
         def stays(line: bytes) -> bool:
             try:
@@ -125,13 +151,18 @@ class RunLog:
             is_owed = start.owes_validation and fields["kind"] == "validation"
             return fields["step"] < start.step if is_owed else fields["step"] <= start.step
 
-        lines = self._path.read_bytes().splitlines() if self._path.exists() else []
-        with atomic(self._path) as scratch:
+        path = self._folder / LOG
+        lines = path.read_bytes().splitlines() if path.exists() else []
+        with atomic(path) as scratch:
             scratch.write_bytes(b"".join(line + b"\n" for line in lines if stays(line)))
+        # TensorBoard hides the events of older files from the step of a START onwards.
+        self._events.parent.mkdir(exist_ok=True)
+        self._write_event(start.step + 1, file_version="brain.Event:2")
+        self._write_event(start.step + 1, session_log=SessionLog(status=SessionLog.START))
 
 
 def score_table(scores: dict[str, float]) -> str:
-    """One line for each score, but "NAME/loss" and "NAME/accuracy" share theirs."""
+    """Format scores one to a line, but "NAME/loss" on one line with "NAME/accuracy"."""
     rows: dict[str, list[str]] = defaultdict(list)
     for name, value in scores.items():
         row, _, column = name.rpartition("/")

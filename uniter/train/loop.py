@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,22 +16,29 @@ from uniter.errors import Stopped
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.tasks.task import Step, Task
 from uniter.train import signals
-from uniter.train.best import Best
-from uniter.train.checkpoints import Checkpoints, Progress
+from uniter.train.checkpoints import BestModel, Checkpoints, Progress, Saver
 from uniter.train.config import TrainConfig
 from uniter.train.data_rules import data_rules
 from uniter.train.engine import Engine, TrainingState, World, build_engine
-from uniter.train.fast_paths import FastPaths
+from uniter.train.fast_paths import choose_fast_paths
 from uniter.train.log import RunLog
 from uniter.train.output import Output
-from uniter.train.saver import Saver
 
 logger = logging.getLogger(__name__)
 
 
-def train(*arguments: Any) -> None:
-    """`take_steps`, to its end."""
-    for _ in take_steps(*arguments):
+def train(
+    config: TrainConfig,
+    world: World,
+    model: UniterPreTrainedModel,
+    tokenizer: PreTrainedTokenizerBase | None,
+    task: Task,
+) -> None:
+    """Train from the newest checkpoint, if there is one, and save `OUTPUT/model`.
+
+    On SIGTERM or SIGUSR1 to any rank, this saves a checkpoint and raises `Stopped` on all of them.
+    """
+    for _ in take_steps(config, world, model, tokenizer, task):
         pass
 
 
@@ -41,21 +49,18 @@ def take_steps(
     tokenizer: PreTrainedTokenizerBase | None,
     task: Task,
 ) -> Iterator[Step]:
-    """Train from the newest checkpoint, if any, yielding each step, and save `OUTPUT/model`.
-
-    On SIGTERM or SIGUSR1 to any rank, this saves a checkpoint and raises `Stopped` on all of them.
-    """
+    """Do the work of `train`, and yield each step once it has been taken."""
     output, saver = Output(config), Saver(model, tokenizer)
     with output.claim(world):
         if output.is_finished():  # by a run that held the folder while this one read its data
             return
         checkpoints = Checkpoints(output.checkpoints, world, saver, config.keep_checkpoints)
         state, progress = checkpoints.resume()
-        engine = _start(config, world, model, task, output, state)
-        del state
-        best = Best(output.best, engine, saver)
+        engine = _start_engine(config, world, model, task, output, state)
+        del state  # three times the size of the model
+        best = BestModel(output.best, engine, saver)
         with signals.while_training():
-            with RunLog(world, output.folder, progress, config.steps) as log:
+            with closing(RunLog(world, output.folder, progress, config.steps)) as log:
                 yield from _Loop(config, task, engine, checkpoints, best, log, progress).run()
             best.publish(output.model, config.steps)
     logger.info("Saved the model in %s", output.model)
@@ -67,7 +72,7 @@ class _Loop:
     task: Task
     engine: Engine
     checkpoints: Checkpoints
-    best: Best
+    best: BestModel
     log: RunLog
     progress: Progress
 
@@ -77,16 +82,16 @@ class _Loop:
         try:
             self._validate_if_owed()
             for number, step in enumerate(steps, done + 1):
-                self._obey_signals()
+                self._stop_if_signalled()
                 self._step(number, step)
-                if _due(number, config.log_every):
+                if _is_due(number, config.log_every):
                     self.log.flush()
-                if _due(number, config.save_every):
-                    self._save()  # first, as validation may run out of memory
+                if _is_due(number, config.save_every):
+                    self._save_checkpoint()  # first, as validation may run out of memory
                 self._validate_if_owed()
                 yield step
         except Stopped:
-            self._save()
+            self._save_checkpoint()
             logger.warning(
                 "\nStopped by a signal after step %d. The same command resumes.", self.progress.step
             )
@@ -98,8 +103,8 @@ class _Loop:
             step = to_device(step.then(engine.runner), engine.world.device)
         _seed_dropout(config.seed, number, engine.world)
         rate, stage = schedule(config, number, engine.model.stages)
-        self.log.record(number, step, rate, engine.step(step, rate, stage))
-        validates = _due(number, config.validate_every) or number == config.steps
+        self.log.record_step(number, step, rate, engine.step(step, rate, stage))
+        validates = _is_due(number, config.validate_every) or number == config.steps
         self.progress = Progress(number, owes_validation=validates)
 
     def _validate_if_owed(self) -> None:
@@ -108,7 +113,7 @@ class _Loop:
         number, runner = self.progress.step, self.engine.runner
 
         def call(*arguments: Any) -> Any:
-            self._obey_signals()
+            self._stop_if_signalled()
             return runner.call(*arguments)
 
         self.log.flush()
@@ -116,37 +121,37 @@ class _Loop:
             scores = self.task.validate(replace(runner, call=call))
         except Exception:
             if self.engine.world.size == 1:  # saving takes all ranks, and the others may go on
-                self._save()
+                self._save_checkpoint()
             raise
-        self.log.scores(number, scores)
-        self.best.consider(number, self.task.merit(scores))
+        self.log.record_validation(number, scores)
+        self.best.save_if_better(number, self.task.merit(scores))
         self.progress = Progress(number)
         self.log.start_clock()
 
-    def _save(self) -> None:
+    def _save_checkpoint(self) -> None:
         self.log.flush()  # which raises if a step was not finite
         self.checkpoints.save(self.engine, self.progress)
         self.log.start_clock()
 
-    def _obey_signals(self) -> None:
+    def _stop_if_signalled(self) -> None:
         if self.engine.world.should_stop():
             raise Stopped
 
 
 def schedule(config: TrainConfig, number: int, stages: int = 1) -> tuple[float, int]:
-    """The learning rate and the stage of a step, which counts from 1.
+    """Return the learning rate and the stage of a step, which counts from 1.
 
     Stages share the steps equally. In each, the rate warms up linearly, then decays linearly to
     reach zero just after the stage's last step.
     """
     stage = (number - 1) * stages // config.steps
-    start, end = (-(-config.steps * each // stages) for each in (stage, stage + 1))
+    start, end = (-(-config.steps * n // stages) for n in (stage, stage + 1))
     warmup = max(round(config.optimizer.warmup * (end - start)), 1)
-    share = min((number - start) / warmup, (end + 1 - number) / (end - start + 1 - warmup))
-    return config.optimizer.learning_rate * share, stage
+    factor = min((number - start) / warmup, (end + 1 - number) / (end - start + 1 - warmup))
+    return config.optimizer.learning_rate * factor, stage
 
 
-def _start(
+def _start_engine(
     config: TrainConfig,
     world: World,
     model: UniterPreTrainedModel,
@@ -154,10 +159,11 @@ def _start(
     output: Output,
     state: TrainingState | None,
 ) -> Engine:
+    """Build the engine with its fast paths and any saved state, and record how the run starts."""
     if state:
         for name, parameter in model.named_parameters():
             parameter.data.copy_(state.weights[name])
-    paths = FastPaths.choose(config, world, model, task, output.read_record() if state else {})
+    paths = choose_fast_paths(config, world, model, task, output.read_record() if state else {})
     engine = build_engine(world, model, config.optimizer)
     if state:
         engine.restore(state)
@@ -175,7 +181,7 @@ def _start(
 
 
 def _seed_dropout(seed: int, number: int, world: World) -> None:
-    """Seeded anew at each step, so that a checkpoint needs no generator state."""
+    """Seed the generator anew at each step, so that a checkpoint needs no generator state."""
     value = int(np.random.SeedSequence([seed, number, world.rank]).generate_state(1, np.uint64)[0])
     if world.device.type == "cuda":
         torch.cuda.manual_seed(value)
@@ -183,5 +189,5 @@ def _seed_dropout(seed: int, number: int, world: World) -> None:
         torch.default_generator.manual_seed(value)
 
 
-def _due(number: int, every: int) -> bool:
+def _is_due(number: int, every: int) -> bool:
     return every > 0 and number % every == 0

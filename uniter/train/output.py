@@ -1,7 +1,11 @@
-"""A run's output folder, which belongs to one recipe and one set of processes at a time."""
+"""A run's output folder, which belongs to one recipe and one set of processes at a time.
+
+A recipe is the settings and the input files that decide what a run computes.
+"""
 
 import importlib.metadata
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -9,35 +13,47 @@ from pathlib import Path
 from typing import Any
 
 from filelock import BaseFileLock, FileLock, Timeout
+from pydantic import ValidationError
 
+from uniter.data.store import Manifest
 from uniter.errors import UniterError
 from uniter.files import is_disk_full, read_json, remove_leftovers, sha256, write_json
 from uniter.train.checkpoints import list_checkpoints
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World
-from uniter.train.inputs import identify_inputs
-from uniter.train.log import LOG
-from uniter.train.not_finite import LIST
-from uniter.train.recipe import list_changes
+from uniter.train.inputs import data_sections, identify_inputs
+from uniter.train.log import LOG, NOT_FINITE
 
 logger = logging.getLogger(__name__)
 
 LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed")
+CHANGED_CONTENT = {
+    "examples": "holds other examples",
+    "features": "holds other features of the run's images, or the same in another order",
+    "checkpoint": "holds another start model",
+    "tokenizer": "has another vocabulary",
+}
 
 
 class Output:
+    """The paths in a run's output folder, its lock, and its record, `run.json`."""
+
     def __init__(self, config: TrainConfig) -> None:
         self.config, self.folder = config, config.output
         self.model, self.checkpoints = self.folder / "model", self.folder / "checkpoints"
-        self.best = self.folder / "best"
-        self._record = self.folder / "run.json"
+        self.best, self._record = self.folder / "best", self.folder / "run.json"
 
     @cached_property
     def _inputs(self) -> dict[str, str]:
         return identify_inputs(self.config)
 
+    def has_weights(self) -> bool:
+        return self.model.exists() or any(map(list_checkpoints, (self.checkpoints, self.best)))
+
     def is_finished(self) -> bool:
-        self._check_recipe()
+        """Return whether the model is there. Weights of another recipe are an error."""
+        if self.has_weights():
+            self._check_recipe()
         if finished := self.model.exists():
             logger.warning("This run has finished already. Its model is in %s", self.model)
             with suppress(OSError):
@@ -45,15 +61,12 @@ class Output:
         return finished
 
     def _check_recipe(self) -> None:
-        """Refuse to build on, or write over, what another recipe has saved."""
-        if not (self.model.exists() or any(map(list_checkpoints, (self.checkpoints, self.best)))):
-            return
         if not self._record.is_file():
             raise UniterError(
                 f"{self.folder} holds a model but no run.json. Choose another output."
             )
-        if changes := list_changes(self.read_record(), self.config, self._inputs):
-            listed = "".join(f"\n  {change}" for change in changes)
+        if changes := _find_changes(self.read_record(), self.config, self._inputs):
+            listed = "".join(f"\n  {key}: {change}" for key, change in changes.items())
             raise UniterError(
                 f"{self.folder} holds a run with other settings or data. Choose another output, "
                 f"or undo these changes to resume it:{listed}"
@@ -87,7 +100,7 @@ class Output:
             raise UniterError(
                 f"Another run is using {self.folder}. Wait for it, or choose another output."
             ) from error
-        for name in (self.model.name, self._record.name, LOG, LIST):
+        for name in (self.model.name, self._record.name, LOG, NOT_FINITE):
             remove_leftovers(self.folder, name)
         remove_leftovers(self.checkpoints)
         remove_leftovers(self.best)
@@ -97,6 +110,7 @@ class Output:
         return read_json(self._record) if self._record.is_file() else {}
 
     def write_record(self, world: World, facts: dict[str, Any]) -> None:
+        """Write run.json, with `facts` among the fields that every run has."""
         if not world.is_main:
             return
         start = Path(self.config.model.checkpoint or "")
@@ -114,3 +128,58 @@ class Output:
             "config": self.config.model_dump(mode="json"),
         }
         write_json(self._record, record)
+
+
+def _find_changes(
+    record: dict[str, Any], config: TrainConfig, hashes: dict[str, str]
+) -> dict[str, str]:
+    """Describe, by dotted key, how a config and the hashes of its inputs differ from a record.
+
+    A key that names files is compared by their content if both sides know it, and else by name.
+    """
+    old_settings, new_settings = _recorded_settings(record, config), config.recipe()
+    old_hashes = record.get("inputs") or _hashes_of_an_older_run(record, config)
+    old_output, changes = record["config"]["output"], {}
+    for key in old_settings | new_settings:
+        old, new = old_settings.get(key), new_settings.get(key)
+        if key in old_hashes and key in hashes:
+            if old_hashes[key] != hashes[key]:
+                place = " and ".join(new) if isinstance(new, list) else new or "the default"
+                what = CHANGED_CONTENT.get(key.rpartition(".")[2], "holds something else")
+                changes[key] = f"{place} {what}" + (f" (the run had {old})" if old != new else "")
+        elif old != new and _relative_to(old_output, old) != _relative_to(config.output, new):
+            changes[key] = f"{old} there, {new} here"
+    for section in data_sections(config):
+        if f"{section}.examples" in changes:  # and so names other images
+            changes.pop(f"{section}.features", None)
+    return changes
+
+
+def _recorded_settings(record: dict[str, Any], config: TrainConfig) -> dict[str, Any]:
+    """Return the run's settings, with the default for any that uniter has gained since."""
+    defaults = {}
+    with suppress(ValidationError):  # the run is of another kind, as its keys will show
+        defaults = type(config).model_validate(record["config"]).recipe()
+    # Runs of 0.1.0 kept facts about their data here too, under keys such as "SHA-256 of PATH".
+    return defaults | {key: value for key, value in record["recipe"].items() if " " not in key}
+
+
+def _hashes_of_an_older_run(record: dict[str, Any], config: TrainConfig) -> dict[str, str]:
+    """Return what a record of 0.1.0 tells of its inputs: tables' hashes and stores' manifests."""
+    recipe, hashes = record["recipe"], {}
+    for section, settings in data_sections(config).items():
+        examples, features = f"{section}.examples", f"{section}.features"
+        if digest := recipe.get(f"SHA-256 of {recipe.get(examples)}"):
+            hashes[examples] = digest
+        manifests = [recipe.get(f"manifest of {store}") for store in recipe.get(features, [])]
+        if manifests != [Manifest.read(store).model_dump() for store in settings.features]:
+            hashes[features] = "another"
+    return hashes
+
+
+def _relative_to(output: Any, value: Any) -> Any:
+    """Make absolute paths relative to the output, so that a folder can move with all it holds."""
+    if isinstance(value, list):
+        return [_relative_to(output, item) for item in value]
+    is_path = isinstance(value, str) and Path(value).is_absolute()
+    return (os.path.relpath(value, output),) if is_path else value

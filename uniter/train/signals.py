@@ -1,6 +1,6 @@
-"""SIGTERM and SIGUSR1, with which a scheduler asks a run to save and exit.
+"""Handlers for SIGTERM and SIGUSR1, with which a scheduler asks a run to save and exit.
 
-Light to import, so that the command line can listen before it loads torch.
+This module must not import torch: the command line listens for signals while it loads that.
 """
 
 import os
@@ -21,16 +21,11 @@ JOIN_SECONDS = 10  # after a signal, for ranks to find each other and so exit to
 
 @dataclass
 class _Process:
-    """
-    Attributes:
-        signal: the one that came and has not been obeyed, or 0.
-        is_starting: a command has yet to take a step, so it has nothing to save.
-        has_joined: the ranks have found each other, so they can exit together.
-    """
+    """What this process's signal handlers and threads need to know of each other."""
 
-    signal: int = 0
-    is_starting: bool = False
-    has_joined: bool = False
+    signal: int = 0  # the one that came and has not been obeyed, if any
+    is_starting: bool = False  # a command has yet to take a step, so it has nothing to save
+    has_joined: bool = False  # the ranks have found each other, so they can exit together
 
 
 PROCESS = _Process()
@@ -42,7 +37,7 @@ def is_one_of_several_ranks() -> bool:
 
 @contextmanager
 def from_the_start() -> Iterator[None]:
-    """For a command that trains: until `while_training`, a signal ends the process."""
+    """Let a signal end a training command at once, until it enters `while_training`."""
     PROCESS.is_starting = True
     if is_one_of_several_ranks():
         # Ignored afterwards: once one rank has exited, a launcher signals the slower ones.
@@ -59,7 +54,7 @@ def from_the_start() -> Iterator[None]:
 
 @contextmanager
 def while_training() -> Iterator[None]:
-    """Signals are only noted. One that came too late to stop the run goes to the caller."""
+    """Note signals for the loop to obey, and pass one that came too late on to the caller."""
     PROCESS.is_starting = False
     try:
         with _handling(_note):
@@ -73,7 +68,7 @@ def while_training() -> Iterator[None]:
 
 
 def exit_now(status: int, message: str = "") -> NoReturn:
-    """From any thread, and with no clean-up that could wait for other ranks."""
+    """End the process from any thread, with no clean-up that could wait for other ranks."""
     try:
         if message:
             print(f"uniter: {message}", file=sys.stderr)
@@ -100,8 +95,8 @@ def _handling(handler: Callable[[int, Any], None], afterwards: Any = None) -> It
     try:
         yield
     finally:
-        for number, own in before.items():
-            signal.signal(number, afterwards or own or signal.SIG_DFL)
+        for number, previous in before.items():
+            signal.signal(number, afterwards or previous or signal.SIG_DFL)
 
 
 def _note(number: int, _: Any) -> None:
@@ -114,7 +109,7 @@ def _exit_if_starting(number: int, _: Any) -> None:
 
 
 def _listen_in_a_thread() -> None:
-    """No handler runs while the main thread waits in torch for a rank that may never come."""
+    """Hear signals even while torch blocks the main thread, waiting for a missing rank."""
     reader, writer = os.pipe()
     os.set_blocking(writer, False)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)

@@ -1,4 +1,4 @@
-"""DeepSpeed's ZeRO, through Accelerate."""
+"""The engines for DeepSpeed's ZeRO stages, which they reach through Accelerate."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -10,67 +10,41 @@ from deepspeed import utils as zero
 from torch import Tensor, nn
 
 from uniter.train.engine import flat
-from uniter.train.engine.base import (
-    GROWTH_INTERVAL,
-    INITIAL_LOSS_SCALE,
-    Engine,
-    Group,
-    MicroStep,
-    Tensors,
-)
+from uniter.train.engine.base import Engine, LossScale, MicroStep
+from uniter.train.engine.flat import FlatGroup, Tensors
 
 
 class ZeroEngine(Engine):
-    def _prepare(
-        self, module: nn.Module, groups: list[Group], parameters: Iterable[Iterable[Tensor]]
-    ) -> None:
+    """The part that all ZeRO stages share."""
+
+    def _prepare(self, module: nn.Module, parameters_by_group: Iterable[Iterable[Tensor]]) -> None:
         accelerator = self.world.accelerator
         # Left out, this would be 1. Zero means no clipping.
         config = accelerator.deepspeed_plugin.deepspeed_config
         config["gradient_clipping"] = self.settings.max_grad_norm or 0.0
-        self.optimizer = self._adamw(groups, parameters)
-        self._engine, _ = accelerator.prepare(module, self.optimizer)
-        assert isinstance(self._engine, deepspeed.DeepSpeedEngine)
-        self._good_steps = 0
-        if self.world.precision == "fp16":
-            self.loss_scale = INITIAL_LOSS_SCALE
+        self.optimizer = self._build_optimizer(parameters_by_group)
+        self._deepspeed, _ = accelerator.prepare(module, self.optimizer)
+        assert isinstance(self._deepspeed, deepspeed.DeepSpeedEngine)
+        # DeepSpeed's own scaler doubles before it unscales, which halves that step's gradient.
+        # Ours stays on the host, where DeepSpeed reads it.
+        self.loss_scale = LossScale(self.world.precision == "fp16", "cpu")
 
-    @property
-    def loss_scale(self) -> float:
-        return float(self._engine.optimizer.loss_scale)
-
-    @loss_scale.setter
-    def loss_scale(self, value: float) -> None:
-        self._engine.optimizer.loss_scaler.cur_scale = value
-
-    @property
-    def good_steps(self) -> int:
-        return self._good_steps
-
-    @good_steps.setter
-    def good_steps(self, value: int) -> None:
-        self._good_steps = value
-
-    def _scale_on_device(self) -> Tensor:
-        return torch.full((), self.loss_scale, device=self.world.device)
+    def _begin_step(self) -> Tensor:
+        scale = self.loss_scale.value.item()
+        if self.loss_scale.enabled:
+            self._deepspeed.optimizer.loss_scaler.cur_scale = scale
+        return torch.full((), scale, device=self.world.device)
 
     def _deepspeed_backward(self, loss: Tensor, last: bool) -> None:
-        """If `last`, Accelerate also takes the optimiser's step."""
+        """Run DeepSpeed's backward pass, and after the `last` one its optimiser step."""
         self.world.accelerator.sync_gradients = last
         self.world.accelerator.backward(loss)
 
-    def _update(self) -> Tensor:
-        overflow = self._engine.optimizer.overflow
-        norm = torch.inf if overflow else self._engine.get_global_grad_norm()
-        if self.world.precision == "fp16":
-            self._adapt_loss_scale(overflow)
+    def _finish_step(self) -> Tensor:
+        overflow = bool(self._deepspeed.optimizer.overflow)
+        norm = torch.inf if overflow else self._deepspeed.get_global_grad_norm()
+        self.loss_scale.update(torch.tensor(float(overflow)))
         return torch.as_tensor(norm, dtype=torch.float32, device=self.world.device)
-
-    def _adapt_loss_scale(self, overflow: bool) -> None:
-        # DeepSpeed's own scaler doubles before it unscales, which halves that step's gradient.
-        self._good_steps = 0 if overflow else (self._good_steps + 1) % GROWTH_INTERVAL
-        if self._good_steps == 0:
-            self.loss_scale = max(self.loss_scale * (0.5 if overflow else 2), 1)
 
     def _gather(self, parameter: Tensor, moment: str | None) -> Tensor:
         if moment:
@@ -85,60 +59,62 @@ class FlatZeroEngine(ZeroEngine):
     the gradients of all packs go in together, so there is one reduction per step.
     """
 
-    def _start(self, groups: list[Group], weights: Tensors) -> None:
-        self._groups = [flat.FlatGroup(group, self.world.device) for group in groups]
-        self._flat = nn.ParameterList(group.flatten(weights) for group in self._groups)
-        self._prepare(_FlatModule(self._flat), groups, ([parameter] for parameter in self._flat))
-        # Only now: DeepSpeed has moved the flat parameters into buffers of its own.
-        for group, parameter in zip(self._groups, self._flat, strict=True):
-            group.bind(parameter)
-        self._allocate_moments(p for group in self.optimizer.param_groups for p in group["params"])
+    def _set_up(self, weights: Tensors) -> None:
+        self._flat_groups = [FlatGroup(group, self.world.device) for group in self._groups.values()]
+        self._buffers = nn.ParameterList(group.flatten(weights) for group in self._flat_groups)
+        self._prepare(_FlatModule(self._buffers), ([buffer] for buffer in self._buffers))
+        # Only now, as DeepSpeed has moved the flat parameters into memory of its own.
+        for group, buffer in zip(self._flat_groups, self._buffers, strict=True):
+            group.bind(buffer)
+        self.optimizer.allocate_state(p for g in self.optimizer.param_groups for p in g["params"])
+        sharded = self._deepspeed.optimizer
         # Left to itself, DeepSpeed links only the first group's moments to their parameters.
-        self._engine.optimizer._lazy_init_hp_params_optimizer_state()
+        sharded._lazy_init_hp_params_optimizer_state()
         # It takes its norm of a float64 copy, so give it less to copy.
-        norm = self._engine.optimizer.get_grad_norm_direct
-        self._engine.optimizer.get_grad_norm_direct = lambda gradients, *rest, **options: norm(
-            [flat.row_norms(each) for each in gradients], *rest, **options
+        norm = sharded.get_grad_norm_direct
+        sharded.get_grad_norm_direct = lambda gradients, *rest, **options: norm(
+            list(map(flat.row_norms, gradients)), *rest, **options
         )
         # It also skips a step whose norm is not finite, so this pass and its wait add nothing.
-        if not self._engine.optimizer.cpu_offload:
-            self._engine.optimizer.check_overflow = lambda **_: None
-        # Its masters came from the half-precision copy.
-        self._write(None, weights)
+        if not sharded.cpu_offload:
+            sharded.check_overflow = lambda **_: None
+        self._write(None, weights)  # its masters came from the half-precision copy
 
     def _backward(self, loss: Tensor, micro: MicroStep) -> None:
         # DeepSpeed averages over ranks, where we want their sum.
-        flat.backward(loss * (self.world.size * micro.loss_scale), self._groups, micro.first)
+        flat.backward(loss * (self.world.size * micro.loss_scale), self._flat_groups, micro.first)
 
-    def _update(self) -> Tensor:
-        self._deepspeed_backward(self._engine([g.gradient for g in self._groups]), last=True)
-        return super()._update()
+    def _finish_step(self) -> Tensor:
+        gradients = [group.gradient for group in self._flat_groups]
+        self._deepspeed_backward(self._deepspeed(gradients), last=True)
+        return super()._finish_step()
 
     def _read(self, moment: str | None) -> Tensors:
         tensors: Tensors = {}
-        for group, parameter in zip(self._groups, self._flat, strict=True):
-            tensors |= group.unflatten(self._gather(parameter, moment))
+        for group, buffer in zip(self._flat_groups, self._buffers, strict=True):
+            tensors |= group.unflatten(self._gather(buffer, moment))
         return tensors
 
     def _write(self, moment: str | None, tensors: Tensors) -> None:
-        for group, parameter in zip(self._groups, self._flat, strict=True):
+        for group, buffer in zip(self._flat_groups, self._buffers, strict=True):
             if moment:
-                zero.safe_set_full_optimizer_state(parameter, group.flatten(tensors), moment)
+                zero.safe_set_full_optimizer_state(buffer, group.flatten(tensors), moment)
             else:
-                zero.safe_set_full_fp32_param(parameter, group.flatten(tensors))
+                zero.safe_set_full_fp32_param(buffer, group.flatten(tensors))
 
 
 class Zero3Engine(ZeroEngine):
     """ZeRO-3 gathers each module's parameters as it runs, so it must see the real model."""
 
-    def _start(self, groups: list[Group], weights: Tensors) -> None:
-        self._parameters = {name: p for group in groups for name, p in group.parameters.items()}
-        self._prepare(_Caller(self.model), groups, (g.parameters.values() for g in groups))
-        self._allocate_moments(self._engine.optimizer.fp32_partitioned_groups_flat)
+    def _set_up(self, weights: Tensors) -> None:
+        groups = self._groups.values()
+        self._parameters = {name: p for group in groups for name, p in group.items()}
+        self._prepare(_MethodCaller(self.model), (group.values() for group in groups))
+        self.optimizer.allocate_state(self._deepspeed.optimizer.fp32_partitioned_groups_flat)
         self._write(None, weights)
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        return self._engine(method, *arguments)
+        return self._deepspeed(method, *arguments)
 
     def _backward(self, loss: Tensor, micro: MicroStep) -> None:
         self._deepspeed_backward(loss * self.world.size, micro.last)
@@ -153,11 +129,11 @@ class Zero3Engine(ZeroEngine):
         # DeepSpeed's setters for whole tensors fail on sizes that the ranks do not divide.
         for name, parameter in self._parameters.items():
             values = tensors[name].flatten()
-            own = F.pad(values, (0, -len(values) % self.world.size)).view(self.world.size, -1)
+            shards = F.pad(values, (0, -len(values) % self.world.size)).view(self.world.size, -1)
             if moment:
-                zero.safe_set_local_optimizer_state(parameter, own[self.world.rank], moment)
+                zero.safe_set_local_optimizer_state(parameter, shards[self.world.rank], moment)
             else:
-                zero.safe_set_local_fp32_param(parameter, own[self.world.rank])
+                zero.safe_set_local_fp32_param(parameter, shards[self.world.rank])
 
 
 class _FlatModule(nn.Module):
@@ -166,7 +142,7 @@ class _FlatModule(nn.Module):
         self.flat = flat_parameters
 
     def forward(self, gradients: list[Tensor]) -> Tensor:
-        """A stand-in loss whose gradients are `gradients`."""
+        """Return a stand-in loss whose gradients are `gradients`."""
         return _ReadyGradients.apply(gradients, *self.flat)
 
 
@@ -181,8 +157,8 @@ class _ReadyGradients(torch.autograd.Function):
         return None, *(gradient.to(ctx.dtype) for gradient in ctx.gradients)
 
 
-class _Caller(nn.Module):
-    """Lets any method of the model run inside the hooks that ZeRO-3 puts around `forward`."""
+class _MethodCaller(nn.Module):
+    """A wrapper that runs any method of the model inside ZeRO-3's hooks around `forward`."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""What the child process is given, and which combinations of fast paths it tries."""
+"""The job that the self-check hands to its child process, and the trials that it consists of."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,7 +11,9 @@ from uniter.tasks.task import Step
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine import Engine, World
 
-# By trial's name, either {"seconds": of one step} or {"failure": what went wrong}.
+JOB, VERDICTS = "job.pickle", "verdicts.json"  # the files through which parent and child talk
+
+# For each trial's name, either {"seconds": of one step} or {"failure": what went wrong}.
 type Verdicts = dict[str, dict[str, Any]]
 
 
@@ -34,7 +36,7 @@ class Trial(NamedTuple):
         encoder = encoder_of(engine.model)
         if self.kernels:
             encoder.use_kernels()
-            engine.use_kernels()
+            engine.optimizer.uses_kernel = True
         if self.compiled:
             encoder.compile_blocks()
         if self.graphs:
@@ -43,19 +45,13 @@ class Trial(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """What to check. The last three fields are those of the run's config.
-
-    Attributes:
-        candidates: "kernels", "graphs" or both.
-        capacity: of the largest pack.
-        steps: a few of the run's own, on the CPU. Without any, only the kernels are checked.
-    """
+    """A model and the shapes to check it on. The last three fields are the run's config's."""
 
     world: World
     model: UniterPreTrainedModel
-    candidates: list[str]
-    capacity: Capacity
-    steps: list[Step] = field(default_factory=list)
+    candidates: list[str]  # "kernels", "graphs" or both
+    capacity: Capacity  # of the largest pack
+    steps: list[Step] = field(default_factory=list)  # on the CPU; without any, only kernels run
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     compile: bool | None = None
     activation_checkpointing: bool = False

@@ -1,4 +1,4 @@
-"""Each Triton kernel against its reference, on generated values in a run's shapes."""
+"""Checks of each Triton kernel against its reference, on generated values in a run's shapes."""
 
 import copy
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from uniter.batch import Capacity, Layout, to_device
 from uniter.model.config import UniterConfig
 from uniter.model.encoder import Encoder
 from uniter.objectives import wra
-from uniter.train.engine.adamw import FlatAdamW
+from uniter.train.engine.flat import FlatAdamW
 from uniter.train.self_check.job import MismatchError
 
 ROUNDINGS = 4  # of half precision, by which an encoder's result may be off
@@ -34,7 +34,7 @@ def check_kernels(
 
 
 def relative_error(values: Tensor, expected: Tensor) -> float:
-    """The norm of the difference, as a share of that of `expected`. NaN if either holds one."""
+    """Return the norm of the difference over that of `expected`, or NaN if either holds one."""
     values, expected = values.float(), expected.float()
     return ((values - expected).norm() / expected.norm().clamp(min=1e-30)).item()
 
@@ -48,11 +48,11 @@ def _require(what: str, values: Tensor, expected: Tensor, tolerance: float) -> N
 
 
 def _hardest_layout(capacity: Capacity) -> Layout:
-    """A pack of the longest sequence, an empty one, the shortest, and then any lengths that fit."""
-    most = np.array([capacity.longest_text, capacity.longest_regions])
-    drawn = np.random.default_rng(0).integers(1, most + 1, (capacity.sequences, 2))
-    lengths = np.vstack([most, np.array([[0, 0], [1, 0], [1, 1]]), drawn])
-    lengths = lengths[lengths.sum(1).cumsum() <= max(capacity.tokens, most.sum())]
+    """Lay out the longest sequence, an empty one, the shortest, and random ones while they fit."""
+    longest = np.array([capacity.longest_text, capacity.longest_regions])
+    drawn = np.random.default_rng(0).integers(1, longest + 1, (capacity.sequences, 2))
+    lengths = np.vstack([longest, np.array([[0, 0], [1, 0], [1, 1]]), drawn])
+    lengths = lengths[lengths.sum(1).cumsum() <= max(capacity.tokens, longest.sum())]
     text, regions = lengths.T
     room = Capacity.holding(text, regions)
     room = room._replace(tokens=max(room.tokens, capacity.tokens), sequences=len(lengths) + 1)
@@ -120,7 +120,7 @@ def _check_norm_dropout(probability: float, states: Tensor) -> None:
     zeros = states.new_zeros(states.shape[1])
 
     def factors() -> Tensor:
-        """Dropout scales the update's gradient and not the residual's, so their ratio shows it."""
+        """Read the mask from two gradients: dropout scales the update's, not the residual's."""
         update, residual = (x.detach().requires_grad_() for x in (states * 0 + 64, states))
         output = dropout_add_norm(update, zeros, residual, zeros + 1, zeros, 1e-12, probability)
         d_update, d_residual = torch.autograd.grad(output, [update, residual], 64 * states.flip(0))
@@ -136,18 +136,18 @@ def _check_norm_dropout(probability: float, states: Tensor) -> None:
 
 
 def _check_masks(where: str, factors: Callable[[], Tensor], probability: float) -> None:
-    """`factors` draws what dropout multiplies by: 0 with this probability, and 1 on average."""
+    """Check the dropout `factors` that a call draws: 0 with this probability, and 1 on average."""
     first, second = factors().detach().flatten(), factors().detach().flatten()
     dropped = first == 0
-    shares = {
+    rates = {
         "dropped": (dropped, probability),
         "dropped in two draws": (dropped & (second == 0), probability**2),
         "dropped with their neighbour": (dropped[1:] & dropped[:-1], probability**2),
     }
-    for what, (places, expected) in shares.items():
-        share = places.double().mean().item()
-        if not abs(share - expected) <= STANDARD_ERRORS * (expected / len(places)) ** 0.5 + 2**-16:
-            raise MismatchError(f"{where}'s dropout left {share:.2%} {what}, not {expected:.2%}")
+    for what, (places, expected) in rates.items():
+        rate = places.double().mean().item()
+        if not abs(rate - expected) <= STANDARD_ERRORS * (expected / len(places)) ** 0.5 + 2**-16:
+            raise MismatchError(f"{where}'s dropout left {rate:.2%} {what}, not {expected:.2%}")
     kept = first[~dropped]
     _require(f"{where}'s dropout scale", kept, torch.full_like(kept, 1 / (1 - probability)), 0.02)
 
@@ -169,6 +169,7 @@ def _check_adamw(states: Tensor) -> None:
     for kernels in True, False:
         master, half = 0.01 * values, torch.zeros_like(states).flatten()
         optimizer = FlatAdamW([{"params": [master]}], lr=0.01, eps=1e-6, weight_decay=0.1)
+        optimizer.allocate_state([master])
         optimizer.uses_kernel = kernels
         for number in range(3):
             master.grad = values.roll(number)

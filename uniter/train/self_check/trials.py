@@ -1,17 +1,28 @@
-"""One trial: the run's model takes the run's steps, with a combination of fast paths."""
+"""The self-check's child process, in which the run's model takes a few steps for each trial.
+
+Its arguments are the job's folder and the seconds that each trial may last.
+"""
 
 import copy
+import gc
+import os
+import pickle
+import shutil
+import signal
+import sys
+from pathlib import Path
 from statistics import median
 
 import torch
 
 from uniter.batch import to_device
+from uniter.files import read_json, write_json
 from uniter.model.encoder import encoder_of
 from uniter.ops.devices import clock
 from uniter.tasks.task import Step
 from uniter.train.engine import Engine, build_engine
-from uniter.train.engine.base import Tensors
-from uniter.train.self_check.job import Job, MismatchError, Trial
+from uniter.train.engine.flat import Tensors
+from uniter.train.self_check.job import JOB, VERDICTS, Job, MismatchError, Trial
 from uniter.train.self_check.kernels import check_kernels, relative_error
 
 # A replay draws the same dropout masks, and differs only in the order of atomic additions.
@@ -34,7 +45,7 @@ def run_trial(job: Job, trial: Trial) -> float:
     expected = _results(engine, steps)
     if trial.graphs:
         engine.use_graphs()
-        _results(engine, steps)  # the first step of each form is only a rehearsal
+        _results(engine, steps)  # the first step of each signature is only a warm-up
         _check_replays(_results(engine, steps), expected)
 
     seconds = []
@@ -47,13 +58,13 @@ def run_trial(job: Job, trial: Trial) -> float:
 
 
 def _results(engine: Engine, steps: list[Step]) -> list[Tensors]:
-    """The losses and gradients of each step, in each stage. The weights stay as they are."""
+    """Return the losses and gradients of each step in each stage, and change no weight."""
     results = []
     for stage in range(engine.model.stages):
         for number, step in enumerate(steps):
             torch.manual_seed(number)
-            if engine.world.precision == "fp16":
-                engine.loss_scale = FP16_LOSS_SCALE
+            if engine.loss_scale.enabled:
+                engine.loss_scale.value.fill_(FP16_LOSS_SCALE)
             report = engine.step(step, 0.0, stage)
             masters = [p for group in engine.optimizer.param_groups for p in group["params"]]
             gradient = torch.cat([master.grad[::SAMPLING_STRIDE] for master in masters])
@@ -67,3 +78,31 @@ def _check_replays(replayed: list[Tensors], expected: list[Tensors]) -> None:
         for name, values in results.items():
             if not (error := relative_error(values, wanted[name])) <= REPLAY_TOLERANCE:
                 raise MismatchError(f"a replayed step's {name} was off by {error:.1%}")
+
+
+def main(folder: Path, seconds: int) -> None:
+    # Unhandled, the alarm ends a process wherever it is stuck, even one whose parent has gone.
+    signal.alarm(seconds)
+    parent = os.getppid()
+    with (folder / JOB).open("rb") as file:
+        job: Job = pickle.load(file)  # the parent has just written it, in a private folder
+    if job.world.device.type == "cuda":
+        torch.cuda.set_device(job.world.device)
+    verdicts = read_json(folder / VERDICTS)
+    while (trial := job.next_trial(verdicts)) and os.getppid() == parent:
+        signal.alarm(seconds)
+        try:
+            verdicts[trial.name] = {"seconds": run_trial(job, trial)}
+        except MismatchError as error:
+            verdicts[trial.name] = {"failure": str(error)}
+        except Exception as error:
+            # The GPU may be unusable to this process now. The parent reads the last line.
+            sys.exit(f"{type(error).__name__}: {error}".splitlines()[0])
+        write_json(folder / VERDICTS, verdicts)
+        gc.collect()  # the last trial's engine and graphs
+    if os.getppid() != parent:  # a signal ended the parent before it could clear up
+        shutil.rmtree(folder)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), int(sys.argv[2]))
