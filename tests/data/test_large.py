@@ -11,7 +11,7 @@ from uniter.data import example_data, examples
 from uniter.data.corpus import Corpus
 from uniter.data.example_data import ExampleData
 from uniter.data.store import shards
-from uniter.data.tokens import encode_by_word, encode_whole
+from uniter.data.tokens import TextEncoder
 
 ARRAYS = ("rows", "images", "region_counts", "piece_counts", "text_lengths", "cut_counts")
 
@@ -58,5 +58,5 @@ def test_encoding_by_word_equals_encoding_whole_texts(texts, lower):
     words = [*SPECIAL_TOKENS, "a", "##a", "b", "##b", "B", "e", "é", "猫", ".", "["]
     tokenizer = BertTokenizer(vocab={w: i for i, w in enumerate(words)}, do_lower_case=lower)
     tokenizer.add_tokens(["[person_1]"])
-    backend, texts = tokenizer.backend_tokenizer, pa.array(texts, pa.large_string())
-    assert encode_by_word(backend, texts).to_pylist() == encode_whole(backend, texts).to_pylist()
+    encoder, texts = TextEncoder(tokenizer), pa.array(texts, pa.large_string())
+    assert encoder.encode(texts).to_pylist() == encoder.encode_whole(texts).to_pylist()

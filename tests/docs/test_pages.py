@@ -13,7 +13,7 @@ from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, links
 from uniter.cli.main import COMMANDS, build_parser
 from uniter.config import Section
 from uniter.importers import FORMATS
-from uniter.importers.features import FEATURE_FORMATS
+from uniter.importers.feature_formats import FEATURE_FORMATS
 from uniter.tasks.registry import TASKS
 from uniter.train.config import FinetuneConfig, PretrainConfig
 from uniter.train.config_file import load_config

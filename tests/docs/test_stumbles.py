@@ -3,8 +3,7 @@
 import pytest
 
 from uniter.cli.main import main
-from uniter.data.example_table import ExampleTable
-from uniter.data.examples import write_examples
+from uniter.data.examples import ExampleTable, write_examples
 from uniter.importers import FORMATS
 from uniter.tasks.vqa import Vqa, VqaSettings
 

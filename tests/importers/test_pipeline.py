@@ -9,7 +9,7 @@ from uniter.cli.main import main
 from uniter.data.examples import open_examples
 from uniter.data.store import FeatureStore
 from uniter.importers import FORMATS, Format, LeftOut, Selection, Summary, import_examples
-from uniter.importers.features import FEATURE_FORMATS
+from uniter.importers.feature_formats import FEATURE_FORMATS
 
 
 def test_a_users_format_with_targets_and_image_pairs(write, tmp_path):

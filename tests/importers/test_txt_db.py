@@ -6,13 +6,14 @@ import lmdb
 import lz4.frame
 import msgpack
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from transformers import AutoTokenizer, BertTokenizer
 
 from uniter.data.corpus import Corpus
 from uniter.data.example_data import ExampleData
 from uniter.data.examples import open_examples
-from uniter.data.tokens import Wordpieces
+from uniter.data.tokens import TextEncoder
 from uniter.errors import UniterError
 from uniter.importers import import_examples
 from uniter.importers.features import import_features
@@ -81,7 +82,9 @@ def pack(record):
 
 
 def training_ids(folder, tokenizer, texts):
-    pieces = Wordpieces.of(folder / "examples.parquet", tokenizer, texts)
+    pieces = TextEncoder(tokenizer).encode_table(
+        pq.read_table(folder / "examples.parquet", columns=list(texts))
+    )
     return [ids.tolist() for ids in np.split(pieces.ids, pieces.starts.ravel()[1:])]
 
 

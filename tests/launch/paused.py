@@ -6,11 +6,11 @@ import time
 from pathlib import Path
 
 from uniter.cli.main import main
-from uniter.tasks.pretraining.task import Pretraining
+from uniter.tasks.pretraining.plan import PretrainingPlan
 from uniter.train.signals import PROCESS
 
 if __name__ == "__main__":
-    mark, make_step = Path(f"{os.environ['RANK']}.paused"), Pretraining.step
+    mark, make_step = Path(f"{os.environ['RANK']}.paused"), PretrainingPlan.step
 
     def pause(task, number):
         if number == 6 and not mark.exists():
@@ -19,5 +19,5 @@ if __name__ == "__main__":
                 time.sleep(0.05)
         return make_step(task, number)
 
-    Pretraining.step = pause
+    PretrainingPlan.step = pause
     sys.exit(main(sys.argv[sys.argv.index("uniter") + 1 :]))

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from uniter.cli.main import main
-from uniter.tasks.pretraining.task import Pretraining
+from uniter.tasks.pretraining.plan import PretrainingPlan
 
 
 def captions(batch):
@@ -16,14 +16,14 @@ def captions(batch):
 
 
 if __name__ == "__main__":
-    seen, make_step = [], Pretraining.step
+    seen, make_step = [], PretrainingPlan.step
 
     def spy(task, number):
         step = make_step(task, number)
         seen.extend(caption for pack in step.packs for caption in captions(pack.batch))
         return step
 
-    Pretraining.step = spy
+    PretrainingPlan.step = spy
     status = main(sys.argv[sys.argv.index("uniter") + 1 :])
     Path(f"{os.environ['RANK']}.json").write_text(json.dumps(seen))
     sys.exit(status)

@@ -13,9 +13,8 @@ from uniter import UniterForImageTextRetrieval
 from uniter.errors import UniterError
 from uniter.metrics.retrieval import recalls
 from uniter.objectives import itc
-from uniter.tasks.retrieval.shortlist import hard_negatives, rerank
-from uniter.train.evaluate import evaluate
-from uniter.train.saved import SavedModel
+from uniter.tasks.retrieval.contrast import hard_negatives, rerank
+from uniter.train.evaluate import evaluate, open_evaluation
 
 CONTRASTIVE = ["task.contrastive=true", "task.group=16", "task.feature_dropout=0.05"]
 
@@ -76,9 +75,9 @@ def test_it_learns_and_says_when_it_used_a_shortlist(trained, caplog):
 
 
 def test_the_public_call_gives_the_scores_that_evaluation_ranks_by(trained):
-    saved = SavedModel(*trained, precision="fp32", shortlist=0)
-    corpus, task = saved.corpus, saved.task
-    scores, _ = task.rankings(saved.runner)
+    saved = open_evaluation(*trained, precision="fp32", shortlist=0)
+    corpus, task = saved.task.corpus, saved.task
+    scores, _ = task.rankings(saved.world.runner(saved.model))
     assert recalls(scores, task.owners)["image_r@10"] >= 0.9
 
     regions = corpus.store.stores[0][corpus.images[task.firsts[3], 0]]

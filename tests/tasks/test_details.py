@@ -12,8 +12,8 @@ from uniter.batch import to_device
 from uniter.data.examples import write_examples
 from uniter.metrics.retrieval import recalls
 from uniter.tasks.finetuning.predictions import write_csv
-from uniter.tasks.packer import Packer
 from uniter.tasks.retrieval import all_pairs
+from uniter.tasks.steps import Packer
 from uniter.tasks.vcr import Vcr
 from uniter.train.config import FinetuneConfig, PretrainConfig
 from uniter.train.config_file import load_config

@@ -9,8 +9,8 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from uniter.batch import map_tensors
-from uniter.objectives import mrfr, wra
-from uniter.tasks.task import Sharding
+from uniter.data.packing import Sharding, Targets
+from uniter.objectives import OBJECTIVES as TABLE
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World
@@ -41,13 +41,13 @@ def padded_call(source, pairs, draft):
         "region_boxes": pad(each.boxes for each in regions),
         "region_mask": pad(np.ones(len(each.boxes)) for each in regions),
     }
-    if source.objective == "itm":
+    if source.name == "itm":
         return call | {
             "itm_labels": torch.tensor(
                 corpus.images[pairs.shown, 0] == corpus.images[pairs.examples, 0]
             )
         }
-    if source.objective == "mlm":
+    if source.name == "mlm":
         chosen = np.isin(np.arange(sequences.lengths.sum()), draft.rows)
         chosen = np.split(chosen, sequences.lengths.cumsum()[:-1])
         true = [corpus.text(example).input_ids for example in pairs.examples[:, None]]
@@ -76,7 +76,7 @@ def step_losses(model, step):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_packs_give_the_padded_calls_losses_and_gradients(small_config, objective):
     model, task = build(small_config, "tokens_per_pack=100")
-    [source] = (each for each in task.sources if each.objective == objective)
+    [source] = (each for each in task.sources if each.name == objective)
     pairs = source.stream.step(0, 11)
     draft = source.global_batch(pairs, 0)
     step = source.packer.load(draft)
@@ -158,14 +158,20 @@ def test_mrfr_is_correct_when_nearest_to_its_own_region(small_config):
     [pack] = source.packer.load(source.global_batch(source.stream.step(0, 11), 0)).packs
     target, features = pack.targets["mrfr"], pack.batch.region_features.float()
     rows, labels = target.rows[target.real], target.labels[target.real].float()
-    assert mrfr.correct(labels, rows, pack.batch).all()
+
+    def correct(predictions, rows):
+        return TABLE["mrfr"].outcomes(predictions, Targets(rows, None, None), pack.batch)
+
+    assert correct(labels, rows).all()
 
     layout = pack.batch.layout
     first, second = layout.text_lengths[0] + torch.arange(2)
-    wrong = mrfr.correct(features[[1, 1]], torch.stack([first, second]), pack.batch)
+    wrong = correct(features[[1, 1]], torch.stack([first, second]))
     assert wrong.tolist() == [False, True]
 
 
 def test_wra_accuracy_counts_ordered_pairs():
     distances, matches = np.array([0.1, 0.6, 0.5, 0.9, 0.6]), np.array([1, 1, 0, 0, 0])
-    assert wra.accuracy(distances, matches) == pytest.approx(4 / 6)
+    assert TABLE["wra"].accuracy(np.stack([distances, matches], axis=1)) == pytest.approx(
+        4 / 6
+    )

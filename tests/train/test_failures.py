@@ -18,7 +18,7 @@ from tests.runs import (
     launch,
     pretrain,
 )
-from uniter.data.example_table import ExampleTable
+from uniter.data.examples import ExampleTable
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.files import read_json, write_json

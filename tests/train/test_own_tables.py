@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from uniter.tasks.finetuning.plan import FinetuningPlan
 import xxhash
 from safetensors.torch import load_file, save_file
 
@@ -16,13 +17,11 @@ from tests.runs import finetune, pretrain
 from tests.tasks.problems import COLUMNS
 from uniter import Predictor
 from uniter.cli.main import main
-from uniter.data.example_table import ExampleTable
-from uniter.data.examples import examples_schema, write_batches, write_examples
+from uniter.data.examples import ExampleTable, examples_schema, write_batches, write_examples
 from uniter.data.store import FeatureStore, StoreWriter
 from uniter.files import read_json, write_json
 from uniter.importers import vqa
 from uniter.tasks import classification
-from uniter.tasks.finetuning.run import Finetuning
 from uniter.tasks.vqa import is_benchmark
 from uniter.train.checks.report import check
 from uniter.train.config import FinetuneConfig
@@ -358,7 +357,7 @@ def test_a_failed_validation_costs_no_training(project, pets, monkeypatch, capsy
 
     checkpoint = project.folder / "run" / "checkpoints" / "2"
     with monkeypatch.context() as patch, pytest.raises(MemoryError):
-        patch.setattr(Finetuning, "validate", fail)
+        patch.setattr(FinetuningPlan, "validate", fail)
         project.train("vqa", pets[1], f"save_every={save_every}")
     assert project.train("vqa", pets[1]).exists()
     assert f"Resuming from {checkpoint}" in capsys.readouterr().err

@@ -12,7 +12,6 @@ import torch
 
 from uniter.model.config import UniterConfig
 from uniter.ops.devices import clock
-from uniter.ops.heap import keep_freed_memory
 
 RATE_SECONDS, RATE_SAMPLES = 0.4, 9
 
@@ -27,7 +26,6 @@ def matmul_limit(
     config: UniterConfig, tokens: int, device: torch.device, dtype: torch.dtype
 ) -> float:
     """Tokens per second, if a training step were only the encoder's matrix multiplications."""
-    keep_freed_memory(device)
     width, inner = config.hidden_size, config.intermediate_size
     layers = [
         [

@@ -13,9 +13,10 @@ from uniter.bench.contest import Contender, contest
 from uniter.bench.setup import Options, Setup
 from uniter.bench.training import facts
 from uniter.tasks.retrieval.all_pairs import AllPairs
-from uniter.tasks.task import Runner
+from uniter.tasks.steps import Runner
+from uniter.train.evaluate import scoring_capacity
 from uniter.train.fast_paths import fits_kernels, score_with_kernels
-from uniter.train.saved import scoring_capacity, scoring_sharding
+from uniter.train.splits import scoring_sharding
 
 # Images, and captions of each. Captions must fill ten packs, or the baselines would pad far more
 # than on a real split.

@@ -15,7 +15,7 @@ from uniter.bench.work import Kind
 from uniter.files import write_json
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.finetuning.run import Finetuning
+from uniter.tasks.finetuning.plan import FinetuningPlan
 from uniter.train.config import FinetuneConfig, PretrainConfig, TrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World
@@ -62,7 +62,10 @@ def pretraining(options: Options) -> Iterator[Setup]:
         model, _, task = build_pretraining(config, world)
         kinds = [
             Kind(
-                s.stream, partial(s.draft, number=0), s.packer, OBJECTIVES[s.objective] * _cycles()
+                s.stream,
+                partial(s.global_batch, number=0),
+                s.packer,
+                OBJECTIVES[s.name] * _cycles(),
             )
             for s in task.sources
         ]
@@ -79,7 +82,7 @@ def finetuning(options: Options, name: str, **sizes: Any) -> Iterator[Setup]:
         yield Setup(config, world, model, run.train, [_finetuning_kind(run)])
 
 
-def _finetuning_kind(run: Finetuning) -> Kind:
+def _finetuning_kind(run: FinetuningPlan) -> Kind:
     return Kind(
         run.stream,
         lambda pairs: run.train.global_batch(pairs.examples, run.rng(0)),

@@ -14,7 +14,7 @@ from uniter.bench.setup import Options, Setup
 from uniter.bench.work import Repeated, Work, same_examples
 from uniter.errors import UniterError
 from uniter.ops.precision import DTYPES, Precision
-from uniter.tasks.task import Step
+from uniter.tasks.steps import Step
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World, build_engine
 from uniter.train.fast_paths import FastPaths

@@ -8,10 +8,9 @@ import numpy as np
 import torch
 
 from uniter.batch import to_device
-from uniter.data.packing import fit_limit
+from uniter.data.packing import GlobalBatch, Sharding, fit_limit
 from uniter.data.plan import Pairs, PairStream, deal
-from uniter.tasks.packer import GlobalBatch, Packer
-from uniter.tasks.task import Runner, Sharding, Step
+from uniter.tasks.steps import Packer, Runner, Step
 
 BUCKET = 8192  # examples that the baseline sorts by length at a time, as the original does
 
@@ -20,7 +19,7 @@ class Kind(NamedTuple):
     """One kind of step, and how many of them a pass has."""
 
     stream: PairStream
-    draft: Callable[[Pairs], GlobalBatch]
+    global_batch: Callable[[Pairs], GlobalBatch]
     packer: Packer
     steps: int
 

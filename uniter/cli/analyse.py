@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from uniter.inference.analyse import analyse
+    from uniter.analysis.analyse import analyse
 
     analysis = analyse(**options_of(arguments))
     if arguments.json:

@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from uniter.train.compare import compare
+    from uniter.analysis.compare import compare
     from uniter.train.config import FinetuneConfig
     from uniter.train.config_file import load_config
 

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 def run(arguments: argparse.Namespace) -> None:
     find_config("finetune", arguments.config)  # before the seconds that torch takes to import
+    from uniter.tasks.registry import TASKS
     from uniter.train.config import FinetuneConfig
     from uniter.train.config_file import load_config
     from uniter.train.finetune import finetune
@@ -24,10 +25,11 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(FinetuneConfig, arguments.config, arguments.overrides)
     _check_start(config, arguments)
     model = shlex.quote(str(finetune(config)))
-    if config.task.name == "retrieval":
+    task = TASKS[config.task.name]
+    if task.ranks_pairs:
         logger.info("Try it: uniter search %s --images FOLDER --text TEXT", model)
     else:
-        logger.info("Try it: uniter predict %s %s", model, _inputs(config))
+        logger.info("Try it: uniter predict %s %s", model, _inputs(config, task.required))
 
 
 def _check_start(config: Any, arguments: argparse.Namespace) -> None:
@@ -44,9 +46,10 @@ def _check_start(config: Any, arguments: argparse.Namespace) -> None:
         )
 
 
-def _inputs(config: Any) -> str:
+def _inputs(config: Any, required: Any) -> str:
     if not config.data.features:
         return "--vector NAME=NUMBERS"
-    images = "--image LEFT --image RIGHT" if config.task.name == "nlvr2" else "--image PHOTO"
-    choices = " --choice TEXT" * 4 if config.task.name == "vcr" else ""
+    is_pair = required.images == 2 and not required.store_per_image
+    images = "--image LEFT --image RIGHT" if is_pair else "--image PHOTO"
+    choices = " --choice TEXT" * 4 if "answer_choices" in required.texts else ""
     return f"{images} --text TEXT{choices}"

@@ -91,7 +91,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from uniter.importers import FORMATS, Selection, import_examples
-    from uniter.importers.features import FEATURE_FORMATS, import_features
+    from uniter.importers.feature_formats import FEATURE_FORMATS
+    from uniter.importers.features import import_features
 
     format, sources, out = arguments.format, arguments.sources, arguments.out
     selection = Selection(

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 
+from uniter.cli.process import tune_process
 from uniter.errors import Stopped, UniterError
 from uniter.train import signals
 
@@ -32,7 +33,7 @@ COMMANDS = {
     "bench": "bench",
     "demo": "demo",
 }
-TRAINING = ("uniter.cli.pretrain", "uniter.cli.finetune", "uniter.cli.compare")
+TRAINING = ("pretrain", "finetune", "compare")
 FIRST_STEPS = """\
 from photos and a table of image, question and answer, to a model:
   uniter extract photos --out data/features --detector dino
@@ -61,15 +62,18 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command. Without `argv` the process is the command's own, and is tuned for it."""
     arguments = build_parser().parse_args(argv)
+    command = arguments.run.__module__.removeprefix("uniter.cli.")
+    if argv is None:
+        tune_process(runs_networks=command in (*TRAINING, "extract", "demo", "bench"))
     logger, handler = logging.getLogger("uniter"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
     # Pillow warns, without naming the file, of photos that we either read or refuse by name.
     warnings.filterwarnings("ignore", module="PIL")
-    trains = arguments.run.__module__ in TRAINING
     try:
-        with signals.from_the_start() if trains else nullcontext():
+        with signals.from_the_start() if command in TRAINING else nullcontext():
             arguments.run(arguments)
     except Stopped:
         return Stopped.STATUS

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -10,7 +11,8 @@ import numpy as np
 import pyarrow as pa
 
 from uniter.batch import ranges, starts_of
-from uniter.data.example_data import ExampleData
+from uniter.data.dataset import Arrays, Dataset
+from uniter.data.tokens import TextEncoder
 from uniter.data.vectors import VectorColumn
 
 logger = logging.getLogger(__name__)
@@ -48,12 +50,16 @@ class Corpus:
         cut_counts: [examples], how many of its texts have lost their ends.
     """
 
-    def __init__(self, data: ExampleData, rows: np.ndarray, max_wordpieces: int) -> None:
+    def __init__(self, data: Dataset, rows: np.ndarray, max_wordpieces: int) -> None:
         self.data, self.store = data, data.store
-        facts = data.wordpieces.version, max_wordpieces
-        arrays = data.shared(rows, facts, lambda: _arrange(data, rows, max_wordpieces))
+        if data.encoder:
+            facts = data.wordpieces.version, max_wordpieces
+            arrays = data.cached(rows, facts, lambda: _arrange(data, rows, max_wordpieces))
+        else:
+            arrays = _arrange_vectors(rows)
         self.rows, self.images = arrays["rows"][:, 0], arrays["images"]
-        self.image_ids, self.region_counts = self.images[:, 0], arrays["region_counts"][:, 0]
+        self.image_ids = self.images[:, 0] if data.encoder else np.arange(len(rows))
+        self.region_counts = arrays["region_counts"][:, 0]
         self.piece_counts, self._piece_starts = arrays["piece_counts"], arrays["piece_starts"]
         self.text_lengths = arrays["first_text_lengths"][:, 0]
         self.cut_counts = arrays["cut_counts"][:, 0]
@@ -86,7 +92,21 @@ class Corpus:
         """[examples], with CLS and SEP."""
         return (np.take_along_axis(self.piece_counts, self._texts, 1) + 1).sum(1) + 1
 
+    @property
+    def encoder(self) -> TextEncoder:
+        assert self.data.encoder
+        return self.data.encoder
+
+    @cached_property
+    def finite_images(self) -> Arrays:
+        """For each of the store's arrays, [images]: true once it has been read and found finite."""
+        count = len(self.store.counts)
+        return defaultdict(lambda: np.zeros(count, bool))
+
     def text(self, examples: np.ndarray) -> Text:
+        if not self.data.encoder:
+            nothing = examples[:0]
+            return Text(examples, nothing, nothing, self.text_lengths[examples], nothing, nothing)
         return self.join(examples, self._texts[examples], self._types)
 
     def join(self, examples: np.ndarray, texts: np.ndarray, types: Sequence[int]) -> Text:
@@ -106,8 +126,8 @@ class Corpus:
         lengths = np.diff(np.cumsum(sizes)[is_last], prepend=0)
         starts = starts_of(sizes) + 1
 
-        ids = np.full(sizes.sum(), self.data.vocabulary.sep)
-        ids[starts_of(lengths)] = self.data.vocabulary.cls
+        ids = np.full(sizes.sum(), self.encoder.sep)
+        ids[starts_of(lengths)] = self.encoder.cls
         ids[ranges(starts, counts)] = self.data.wordpieces.ids[
             ranges(self._piece_starts[chosen], counts)
         ]
@@ -115,20 +135,7 @@ class Corpus:
         return Text(examples, ids, token_types, lengths, starts, counts)
 
 
-class VectorCorpus(Corpus):
-    """Ready vectors alone: its sequences have no text and no regions."""
-
-    def __init__(self, data: ExampleData, rows: np.ndarray) -> None:
-        self.data, self.store, self.rows = data, data.store, rows
-        self.images, self.image_ids = np.zeros((len(rows), 0), np.int64), np.arange(len(rows))
-        self.region_counts = self.text_lengths = self.cut_counts = np.zeros(len(rows), np.int64)
-
-    def text(self, examples: np.ndarray) -> Text:
-        nothing = examples[:0]
-        return Text(examples, nothing, nothing, self.text_lengths[examples], nothing, nothing)
-
-
-def _arrange(data: ExampleData, rows: np.ndarray, max_wordpieces: int) -> dict[str, np.ndarray]:
+def _arrange(data: Dataset, rows: np.ndarray, max_wordpieces: int) -> Arrays:
     images = data.find_images(rows)
     order = np.argsort(images[:, 0], kind="stable")
     rows, images = rows[order], images[order]
@@ -146,5 +153,8 @@ def _arrange(data: ExampleData, rows: np.ndarray, max_wordpieces: int) -> dict[s
     }
 
 
-def open_corpus(data: ExampleData, rows: np.ndarray, max_wordpieces: int) -> Corpus:
-    return Corpus(data, rows, max_wordpieces) if data.store.stores else VectorCorpus(data, rows)
+def _arrange_vectors(rows: np.ndarray) -> Arrays:
+    """Examples of ready vectors alone have no text and no regions."""
+    counts = ("region_counts", "piece_counts", "piece_starts", "first_text_lengths", "cut_counts")
+    zeros = np.zeros((len(rows), 1), np.int64)
+    return {"rows": rows[:, None], "images": zeros[:, :0]} | dict.fromkeys(counts, zeros)

@@ -1,8 +1,6 @@
-"""An example table together with the stores of its images, and the wordpieces of its texts."""
+"""The `Dataset` on disk: an example table, and the feature stores of its images."""
 
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -12,36 +10,18 @@ from transformers import PreTrainedTokenizerBase
 
 from uniter.config import Url
 from uniter.data.cache import LARGE, shared_arrays
-from uniter.data.example_table import ExampleTable
+from uniter.data.dataset import Arrays, RequiredColumns
+from uniter.data.examples import ExampleTable
 from uniter.data.image_keys import match_keys
 from uniter.data.store import FeatureStore
 from uniter.data.store.format import checksum
 from uniter.data.store.union import StoreUnion
-from uniter.data.tokens import Vocabulary, Wordpieces
+from uniter.data.tokens import TextEncoder, Wordpieces
 from uniter.errors import UniterError
 
 
-@dataclass(frozen=True)
-class RequiredColumns:
-    """What a task reads of each example.
-
-    Attributes:
-        texts: how many texts each text column holds. Texts are numbered across the columns.
-        texts_per_sequence: the most that are joined into one sequence.
-        images: the length of `images`.
-        store_per_image: whether image i is in store i, and read only if there is such a store.
-        vectors: the names of ready vectors.
-    """
-
-    texts: Mapping[str, int] = field(default_factory=lambda: {"text": 1})
-    texts_per_sequence: int = 1
-    images: int = 1
-    store_per_image: bool = False
-    vectors: tuple[str, ...] = ()
-
-
 class ExampleData(ExampleTable):
-    """Without stores and a tokenizer, only ready vectors can be read.
+    """An example table with its stores. Without stores and a tokenizer, it has only ready vectors.
 
     Attributes:
         bad: rows that `uniter check` has found faults in, and goes on without.
@@ -57,7 +37,8 @@ class ExampleData(ExampleTable):
         required: RequiredColumns | None = None,
     ) -> None:
         super().__init__(examples)
-        self.required, self._tokenizer = required or RequiredColumns(), tokenizer
+        self.required = required or RequiredColumns()
+        self.encoder = TextEncoder(tokenizer) if tokenizer else None
         if len(features) > (most := self.required.images if self.required.store_per_image else 1):
             raise UniterError(f"Give this task at most {most} feature stores, not {len(features)}.")
         if lacking := [name for name in self.required.texts if name not in self.columns]:
@@ -68,31 +49,12 @@ class ExampleData(ExampleTable):
         self.store = StoreUnion([FeatureStore(folder) for folder in features])
 
     @cached_property
-    def vocabulary(self) -> Vocabulary:
-        assert self._tokenizer
-        return Vocabulary.of(self._tokenizer)
-
-    @cached_property
     def wordpieces(self) -> Wordpieces:
-        assert self._tokenizer
-        return Wordpieces.of(self.path, self._tokenizer, self.required.texts, self.digest)
+        assert self.encoder
+        return self.encoder.encode_file(self.path, self.digest, self.required.texts)
 
-    @cached_property
-    def finite_images(self) -> dict[str, np.ndarray]:
-        """For each of the stores' arrays, [images]: true once it has been read and found finite."""
-        count = len(self.store.counts)
-        return defaultdict(lambda: np.zeros(count, bool))
-
-    @cached_property
-    def is_mostly_unknown(self) -> np.ndarray:
-        """[the table's rows], true where the tokenizer makes little but [UNK] of the texts."""
-        assert self._tokenizer
-        return self.wordpieces.mostly(self._tokenizer.unk_token_id)
-
-    def shared(
-        self, rows: np.ndarray, facts: object, build: Callable[[], dict[str, np.ndarray]]
-    ) -> dict[str, np.ndarray]:
-        """Arrays [rows, k] that depend on this data and `facts`, built once for all ranks."""
+    def cached(self, rows: np.ndarray, facts: object, build: Callable[[], Arrays]) -> Arrays:
+        """Build the arrays of a large table once, for all ranks and later runs."""
         required, versions = self.required, [store.version for store in self.store.stores]
         sources = self.digest, versions, required.images, required.store_per_image
         is_large = len(rows) > 0 and max(len(rows), len(self.store.counts)) >= LARGE

@@ -2,16 +2,18 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import prod
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
+import torch
 from torch import Tensor
 
-from uniter.batch import Capacity, Layout, PackedBatch, Vectors, padded, ranges
+from uniter.batch import Capacity, Layout, PackedBatch, Vectors, packed_rows, padded, ranges
 from uniter.data.corpus import Corpus, Text
-from uniter.data.joining import join_rows
+from uniter.data.dataset import RegionStore
 from uniter.data.store.format import DTYPES
-from uniter.data.store.union import StoreUnion
 from uniter.errors import UniterError
 
 
@@ -59,7 +61,7 @@ class Sequences:
         )
 
     @property
-    def store(self) -> StoreUnion:
+    def store(self) -> RegionStore:
         return self.corpus.store
 
     @cached_property
@@ -69,6 +71,11 @@ class Sequences:
     @cached_property
     def lengths(self) -> np.ndarray:
         return self.text_lengths + self.region_counts
+
+    @property
+    def rows(self) -> tuple[np.ndarray, np.ndarray]:
+        """Where each text token, and each region, would lie if all were in one pack."""
+        return packed_rows(self.text_lengths, self.region_counts)
 
     def part(self, which: slice) -> Self:
         text = span(self.text_lengths, which)
@@ -92,7 +99,7 @@ class Sequences:
         """For each sequence, the table's `id` of its text and the stores' keys of its `images`."""
         ids = self.corpus.data.column("id", self.corpus.rows[self.examples]).to_pylist()
         return [
-            {"id": name, "images": [self._key(image) for image in images]}
+            {"id": name, "images": [self.store.key(image) for image in images]}
             for name, images in zip(ids, self.images.tolist(), strict=True)
         ]
 
@@ -127,20 +134,16 @@ class Sequences:
         images = self.images.ravel()
         views = self.store.views(name, images)
         if self.is_scored:
-            is_checked = self.corpus.data.finite_images[name]
+            is_checked = self.corpus.finite_images[name]
             for i in np.flatnonzero(~is_checked[images]).tolist():
                 if not (is_checked[images[i]] or _is_finite(views[i])):
                     raise UniterError(
-                        f"The image {self._key(images[i])!r} in {self.store} has {name} that are "
-                        "NaN or infinite. Extract or import it into a new store. "
+                        f"The image {self.store.key(images[i])!r} in {self.store} has {name} "
+                        "that are NaN or infinite. Extract or import it into a new store. "
                         "`uniter check STORE` finds all such images."
                     )
                 is_checked[images[i]] = True
         return views
-
-    def _key(self, image: int) -> str:
-        owner = int(self.store.starts.searchsorted(image, side="right")) - 1
-        return self.store.stores[owner].keys[image - int(self.store.starts[owner])].as_py()
 
     def _join(self, name: str, parts: list[np.ndarray], rows: int) -> Tensor:
         shape = self.store.manifest.shapes(rows)[name]
@@ -157,3 +160,22 @@ def _is_finite(values: np.ndarray) -> bool:
 def span(counts: np.ndarray, which: slice) -> slice:
     """The items of the sequences `which`, when sequence i has `counts[i]` of them."""
     return slice(counts[: which.start].sum(), counts[: which.stop].sum())
+
+
+def join_rows(parts: list[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+    """`parts` end to end, then zeros."""
+    joined = _allocate(shape, dtype)
+    array, filled = joined.numpy(), sum(map(len, parts))
+    if parts:
+        np.concatenate(parts, out=array[:filled])
+    array[filled:] = 0
+    return joined
+
+
+def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
+    """From a pool: `malloc` maps so large a block afresh, and page faults cost more than copies."""
+    if torch.cuda.is_initialized():
+        # Page-locked from the start, so that the way to a GPU takes no second copy.
+        return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)
+    buffer = pa.allocate_buffer(prod(shape) * dtype.itemsize)
+    return torch.from_numpy(np.ndarray(shape, dtype, buffer))

@@ -1,62 +1,43 @@
-"""An example table's texts as wordpiece ids: tokenised once, cached and memory-mapped."""
+"""Turning text into wordpiece ids, in the same way for training and for prediction."""
 
-import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from filelock import FileLock
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
 from uniter.batch import starts_of
-from uniter.data.cache import cache_folder
+from uniter.data.cache import cached_file, map_file
 from uniter.errors import UniterError
-from uniter.files import atomic, sha256
 
-BATCH = 131_072  # texts
-MOSTLY = 0.5  # of the wordpieces: a question of one unknown word still has its question mark
-
-
-@dataclass(frozen=True)
-class Vocabulary:
-    """Special ids, and `words`: the ids that masking may draw at random."""
-
-    cls: int
-    sep: int
-    mask: int
-    words: np.ndarray
-
-    @classmethod
-    def of(cls, tokenizer: PreTrainedTokenizerBase) -> Self:
-        special = (tokenizer.cls_token_id, tokenizer.sep_token_id, tokenizer.mask_token_id)
-        if None in special:
-            raise UniterError(
-                f"The tokenizer {tokenizer.name_or_path} lacks a CLS, SEP or MASK token. "
-                "Set model.tokenizer to a BERT tokenizer."
-            )
-        ids = [i for word, i in tokenizer.get_vocab().items() if not re.match(r"\[unused\d", word)]
-        return cls(*special, words=np.setdiff1d(ids, tokenizer.all_special_ids))
+TEXTS_PER_BATCH = 131_072
+TEXTS_PER_CALL = 8192  # the tokenizer's `Encoding` is many times the size of its ids
+UNKNOWN_WORDS = (
+    "In %s, most words are unknown to the tokenizer, so the model cannot read them. "
+    "Use a model that started from a BERT of their language."
+)
 
 
 @dataclass(frozen=True)
 class Wordpieces:
-    """Text t of the table's row r is `ids[starts[r, t]:][:lengths[r, t]]`, without CLS and SEP.
+    """Text t of a table's row r is `ids[starts[r, t]:][:lengths[r, t]]`, without CLS and SEP.
 
     Attributes:
-        version: changes with the table, the tokenizer and the choice of texts.
+        version: of cached ones. It changes with the table, the tokenizer and the choice of texts.
     """
 
     ids: np.ndarray
     lengths: np.ndarray
-    version: str
+    version: str = ""
 
     @property
     def starts(self) -> np.ndarray:
@@ -65,90 +46,129 @@ class Wordpieces:
     def count(self, is_chosen: np.ndarray) -> np.ndarray:
         """Return [rows], how many of each row's ids `is_chosen` [ids] marks."""
         ends = self.lengths.sum(1).cumsum()
-        owners = ends.searchsorted(np.flatnonzero(is_chosen), side="right")
-        return np.bincount(owners, minlength=len(ends))
+        rows = ends.searchsorted(np.flatnonzero(is_chosen), side="right")
+        return np.bincount(rows, minlength=len(ends))
 
     def mostly(self, token: int) -> np.ndarray:
         """Return [rows], true where `token` makes up half or more of a row's texts."""
-        return self.count(self.ids == token) >= MOSTLY * self.lengths.sum(1).clip(min=1)
+        # Not more than half: a question of one unknown word still has its question mark.
+        return 2 * self.count(self.ids == token) >= self.lengths.sum(1).clip(min=1)
 
-    @classmethod
-    def of(
-        cls,
-        table: Path,
-        tokenizer: PreTrainedTokenizerBase,
-        texts: Mapping[str, int],
-        digest: str | None = None,
-    ) -> Self:
-        """
+
+class TextEncoder:
+    """A tokenizer that never truncates or pads, and for which a typed "[SEP]" is only text.
+
+    Attributes:
+        cls, sep, mask: the ids of those tokens.
+    """
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
+        self.tokenizer = tokenizer
+        self.cls, self.sep = tokenizer.cls_token_id, tokenizer.sep_token_id
+        self.mask = tokenizer.mask_token_id
+        if None in (self.cls, self.sep, self.mask):
+            raise UniterError(
+                f"The tokenizer {tokenizer.name_or_path} lacks a CLS, SEP or MASK token. "
+                "Set model.tokenizer to a BERT tokenizer."
+            )
+        self._definition = tokenizer.backend_tokenizer.to_str()
+        self._backend = Tokenizer.from_str(self._definition)
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._backend.encode_special_tokens = True
+
+    @cached_property
+    def words(self) -> np.ndarray:
+        """The ids that masking may draw at random: all but the special and the unused."""
+        vocabulary = self.tokenizer.get_vocab()
+        ids = [i for word, i in vocabulary.items() if not re.match(r"\[unused\d", word)]
+        return np.setdiff1d(ids, self.tokenizer.all_special_ids)
+
+    def encode(self, texts: pa.Array, keep_masks: bool = False) -> pa.ListArray:
+        """Return each text's ids, without CLS and SEP. `keep_masks` makes "[MASK]" the token."""
+        if keep_masks:
+            parts = pc.split_pattern(texts, self.tokenizer.mask_token)
+            pieces, firsts = self.encode(parts.values), parts.offsets.to_numpy()
+            starts = pieces.offsets.to_numpy()
+            ids = np.insert(pieces.values.to_numpy(), np.delete(starts, firsts), self.mask)
+            return pa.ListArray.from_arrays(starts[firsts] + firsts - np.arange(len(firsts)), ids)
+        if len(texts) < 2 or not self._keeps_words_apart:
+            return self.encode_whole(texts)
+        # Encoding each distinct word once is several times faster.
+        split = pc.split_pattern(texts, " ")
+        words = split.values.dictionary_encode()
+        pieces = self.encode_whole(words.dictionary).take(words.indices)
+        return pa.ListArray.from_arrays(pieces.offsets.take(split.offsets), pieces.values)
+
+    def encode_whole(self, texts: pa.Array) -> pa.ListArray:
+        """Encode each text in one piece. This is the plain reference of `encode`."""
+        parts = []
+        for start in range(0, len(texts), TEXTS_PER_CALL):
+            strings = texts[start : start + TEXTS_PER_CALL].to_pylist()
+            encodings = self._backend.encode_batch_fast(strings, add_special_tokens=False)
+            parts.append(pa.array([text.ids for text in encodings], pa.list_(pa.int32())))
+        return pa.concat_arrays(parts)
+
+    def encode_table(self, table: pa.Table, keep_masks: bool = False) -> Wordpieces:
+        """Encode a table in which each column holds texts, or lists of them of one length."""
+        batches = table.to_batches(TEXTS_PER_BATCH)
+        ids, lengths = map(np.concatenate, zip(*self._batches(batches, keep_masks), strict=True))
+        return Wordpieces(ids, lengths.reshape(len(table), -1))
+
+    def encode_file(self, path: Path, digest: str, texts: Mapping[str, int]) -> Wordpieces:
+        """Encode a Parquet file once for all runs, and map the result from the cache.
+
         Args:
+            digest: of the file.
             texts: how many texts each row has in each column.
-            digest: the table's SHA-256, if it is known.
         """
-        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-        backend.no_truncation()
-        backend.no_padding()
-        # A caption that spells out "[SEP]" is still only text.
-        backend.encode_special_tokens = True
-        facts = f"{digest or sha256(table)}{backend.to_str()}{texts}"
-        cache = cache_folder("wordpieces") / hashlib.sha256(facts.encode()).hexdigest()
-        with FileLock(cache.with_suffix(".lock")):
-            if not cache.exists():
-                _tokenise(table, backend, texts, cache)
-        ids, lengths = (_mapped(cache / name) for name in ("ids", "lengths"))
-        if lengths.sum() != len(ids):
-            raise UniterError(f"The cache {cache} is damaged. Delete it, and it is made again.")
-        return cls(ids, lengths.reshape(-1, sum(texts.values())), cache.name)
+        rows, per_row = pq.read_metadata(path).num_rows, sum(texts.values())
 
+        def write(cache: Path) -> None:
+            """Write all ids, then all lengths, as int32."""
+            all_lengths = []
+            progress = tqdm(desc="Tokenising", total=rows, delay=2)
+            with pq.ParquetFile(path) as table, cache.open("wb") as file, progress:
+                batches = table.iter_batches(TEXTS_PER_BATCH // per_row, columns=list(texts))
+                for ids, lengths in self._batches(batches):
+                    file.write(ids)
+                    all_lengths.append(lengths)
+                    progress.update(len(lengths) // per_row)
+                file.writelines(all_lengths)
 
-def _tokenise(table: Path, backend: Tokenizer, texts: Mapping[str, int], cache: Path) -> None:
-    encode = encode_by_word if _keeps_words_apart(backend) else encode_whole
-    with atomic(cache) as scratch, pq.ParquetFile(table) as file:
-        scratch.mkdir()
-        with (
-            (scratch / "ids").open("wb") as ids,
-            (scratch / "lengths").open("wb") as lengths,
-            tqdm(desc="Tokenising", total=file.metadata.num_rows, delay=2) as progress,
-        ):
-            for batch in file.iter_batches(BATCH // sum(texts.values()), columns=list(texts)):
-                columns = [
-                    np.array(batch[name].to_pylist(), object).reshape(len(batch), count)
-                    for name, count in texts.items()
-                ]
-                strings = pa.array(np.hstack(columns).ravel(), pa.large_string())
-                pieces = encode(backend, strings)
-                ids.write(pieces.values.to_numpy())
-                lengths.write(pieces.value_lengths().to_numpy())
-                progress.update(len(batch))
+        cache = cached_file("wordpieces", (digest, self._definition, dict(texts)), "ids", write)
+        ids, lengths = np.split(np.frombuffer(map_file(cache), np.int32), [-rows * per_row])
+        return Wordpieces(ids, lengths.reshape(rows, per_row), version=cache.parent.name)
 
+    def spans(self, text: str, keep_masks: bool = False) -> Iterator[tuple[bool, int, int]]:
+        """Yield for each of a text's ids whether it begins a word, and its span of characters."""
+        mask, position = self.tokenizer.mask_token, 0
+        for number, part in enumerate(text.split(mask) if keep_masks else [text]):
+            if number:
+                yield True, position - len(mask), position
+            encoding = self._backend.encode(part, add_special_tokens=False)
+            words = pairwise([None, *encoding.word_ids])
+            for (previous, word), (start, stop) in zip(words, encoding.offsets, strict=True):
+                yield previous != word, position + start, position + stop
+            position += len(part) + len(mask)
 
-def encode_whole(backend: Tokenizer, texts: pa.Array) -> pa.ListArray:
-    parts = []
-    for start in range(0, len(texts), 8192):  # an Encoding is many times the size of its ids
-        strings = texts[start : start + 8192].to_pylist()
-        encodings = backend.encode_batch_fast(strings, add_special_tokens=False)
-        parts.append(pa.array([each.ids for each in encodings], pa.list_(pa.int32())))
-    return pa.concat_arrays(parts)
+    def _batches(
+        self, batches: Iterable[pa.RecordBatch], keep_masks: bool = False
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield each batch's ids and lengths, row by row."""
+        for batch in batches:
+            columns = [np.array(column.to_pylist(), object) for column in batch.columns]
+            texts = pa.array(np.column_stack(columns).ravel(), pa.large_string())
+            pieces = self.encode(texts, keep_masks)
+            yield pieces.values.to_numpy(), pieces.value_lengths().to_numpy()
 
-
-def encode_by_word(backend: Tokenizer, texts: pa.Array) -> pa.ListArray:
-    """`encode_whole`, several times faster, because each distinct word is encoded once."""
-    split = pc.split_pattern(texts, " ")
-    words = split.values.dictionary_encode()
-    pieces = encode_whole(backend, words.dictionary).take(words.indices)
-    return pa.ListArray.from_arrays(pieces.offsets.take(split.offsets), pieces.values)
-
-
-def _keeps_words_apart(backend: Tokenizer) -> bool:
-    """Whether nothing in it looks across a space."""
-    added = backend.get_added_tokens_decoder().values()
-    return (
-        isinstance(backend.normalizer, normalizers.BertNormalizer)
-        and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
-        and not any(" " in backend.normalizer.normalize_str(token.content) for token in added)
-    )
-
-
-def _mapped(path: Path) -> np.ndarray:
-    with pa.memory_map(str(path)) as file:
-        return np.frombuffer(file.read_buffer(), np.int32)
+    @cached_property
+    def _keeps_words_apart(self) -> bool:
+        """Whether nothing in the tokenizer looks across a space."""
+        backend = self._backend
+        added = backend.get_added_tokens_decoder().values()
+        return (
+            isinstance(backend.normalizer, normalizers.BertNormalizer)
+            and isinstance(backend.pre_tokenizer, pre_tokenizers.BertPreTokenizer)
+            and not any(" " in backend.normalizer.normalize_str(token.content) for token in added)
+        )

@@ -9,22 +9,22 @@ import numpy as np
 import pyarrow as pa
 
 from uniter.batch import Vectors, padded, ranges, starts_of
-from uniter.data.example_table import ExampleTable
+from uniter.data.dataset import Dataset
 from uniter.data.examples import VECTOR_PREFIX
 from uniter.errors import UniterError
 
 
-def vector_names(table: ExampleTable) -> list[str]:
+def vector_names(table: Dataset) -> list[str]:
     return [c.removeprefix(VECTOR_PREFIX) for c in table.columns if c.startswith(VECTOR_PREFIX)]
 
 
 class VectorColumn:
     """Some rows of one column, in memory. A lone vector is a sequence of length 1."""
 
-    def __init__(self, table: ExampleTable, name: str, rows: np.ndarray) -> None:
+    def __init__(self, table: Dataset, name: str, rows: np.ndarray) -> None:
         if name not in (names := vector_names(table)):
             raise UniterError(
-                f"{table.path} has no vectors named {name!r}, only {names}. "
+                f"{table} has no vectors named {name!r}, only {names}. "
                 f"Import them with `--vector {name}=HEADING`."
             )
         steps = table.column(VECTOR_PREFIX + name, rows)

@@ -11,9 +11,9 @@ from operator import attrgetter
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
+from uniter.data.archives import by_key, damaged_archive, is_hidden, tar_members
 from uniter.errors import UniterError
 from uniter.extract.decode import SUFFIXES
-from uniter.importers.tar_shards import by_key, damaged_archive, is_hidden, tar_members
 
 logger = logging.getLogger(__name__)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from uniter.data.annotations import CocoImages, Flaws, is_coco, name_and_size, read_array
 from uniter.data.image_keys import match_keys
 from uniter.data.store.format import MAX_REGIONS
 from uniter.data.tables import Column, Row, open_table
@@ -16,9 +17,6 @@ from uniter.extract.decode import decode_reduced
 from uniter.extract.loop import map_ahead
 from uniter.extract.sources import SourceFile
 from uniter.files import sha256
-from uniter.importers.coco import CocoImages, is_coco, name_and_size
-from uniter.importers.flaws import Flaws
-from uniter.importers.json_arrays import read_array
 
 logger = logging.getLogger(__name__)
 

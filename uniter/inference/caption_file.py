@@ -6,8 +6,7 @@ from itertools import islice
 from pathlib import Path
 
 from uniter.data.tables import HEADER_WITHIN_LINES, TABLE_SUFFIXES, Table, open_table
-from uniter.data.tables.columns import ColumnFinder
-from uniter.data.tables.table import Cells
+from uniter.data.tables.table import Cells, ColumnFinder
 from uniter.data.text_files import TextFile, count_lines, read_lines
 from uniter.errors import UniterError
 from uniter.importers.captions import CAPTION

@@ -1,39 +1,31 @@
 """A task, opened on examples that a caller gives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from uniter.data.corpus import open_corpus
-from uniter.data.example_data import RequiredColumns
+from uniter.data.corpus import Corpus
+from uniter.data.dataset import RequiredColumns
+from uniter.data.examples import VECTOR_PREFIX
+from uniter.data.memory import MemoryData, MemoryStore
+from uniter.data.packing import Sharding
 from uniter.data.store import Regions
+from uniter.data.tokens import TextEncoder
+from uniter.data.vectors import VectorColumn
 from uniter.errors import UniterError
-from uniter.inference.given import Example, GivenData, MemoryStore, given_columns
-from uniter.inference.matching import Match, MatchOrFill
 from uniter.inference.regions import RegionFinder
-from uniter.inference.text import TextEncoder
 from uniter.model.config import UniterConfig
-from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.registry import PRETRAINING, TASKS, stored_settings
-from uniter.tasks.task import Sharding
-from uniter.train.start import room_for_wordpieces
+from uniter.tasks.registry import find_task, task_name
+from uniter.tasks.task import Task
 
-MATCHING: dict[str, type[DownstreamTask]] = {"retrieval": Match, PRETRAINING: MatchOrFill}
+Example = Mapping[str, Any]
 
 
-def task_name(config: UniterConfig) -> str:
-    return (config.task or {}).get("name") or PRETRAINING
-
-
-def task_class(config: UniterConfig) -> type[DownstreamTask]:
-    if found := (TASKS | MATCHING).get(name := task_name(config)):
-        return found
-    raise UniterError(
-        f"This model's task, {name!r}, is not one of uniter's. Load it from Python, after the "
-        "code that adds it to TASKS."
-    )
+def task_class(config: UniterConfig) -> type[Task]:
+    return find_task(task_name(config))
 
 
 def required_columns(config: UniterConfig, given: set[str]) -> RequiredColumns:
@@ -46,11 +38,23 @@ def required_columns(config: UniterConfig, given: set[str]) -> RequiredColumns:
     return required if config.has_encoder else replace(required, texts={}, images=0)
 
 
-def open_task(config: UniterConfig, data: GivenData) -> DownstreamTask:
-    kind, stored = task_class(config), (config.task or {}) | {"name": task_name(config)}
-    settings = stored_settings(kind, stored)
-    room = room_for_wordpieces(config, data.required.texts_per_sequence)
-    return kind(settings, config, open_corpus(data, data.all_rows, room), Sharding(0, 1, 0))
+def open_data(
+    config: UniterConfig, table: pa.Table, encoder: TextEncoder | None, place: Callable[[int], str]
+) -> MemoryData:
+    """Check a table's texts and ready vectors against the model. Its images are still to come."""
+    required = required_columns(config, set(table.column_names))
+    data = MemoryData(table, required, encoder, place, task_class(config).keeps_masks)
+    for vector in (config.fusion or {}).get("vectors", []):
+        name, width = vector["name"], len(vector["mean"])
+        if (actual := VectorColumn(data, name, data.all_rows).width) != width:
+            raise UniterError(f"This model needs the vector {name!r} {width} wide, not {actual}.")
+    return data
+
+
+def open_task(config: UniterConfig, data: MemoryData) -> Task:
+    task = task_class(config)
+    corpus = Corpus(data, data.all_rows, task.max_wordpieces(config))
+    return task.from_config(config, corpus, Sharding(0, 1, 0))
 
 
 def open_examples(
@@ -58,7 +62,7 @@ def open_examples(
     examples: Sequence[Example],
     encoder: TextEncoder | None,
     finder: RegionFinder,
-) -> DownstreamTask:
+) -> Task:
     """Its corpus numbers the examples in their order. `Predictor.__call__` says what one holds."""
     given = {key for each in examples for key, value in each.items() if value is not None}
     required = required_columns(config, given)
@@ -75,12 +79,11 @@ def open_examples(
             sorted(wanted - {"vectors"}) + [f"the vector {n}" for n in required.vectors]
         )
         raise UniterError(f"This model has no use for {extra[0]}. It takes {takes}.")
-    columns, keep_masks = given_columns(examples, required), task_class(config).keeps_masks
-    data = GivenData(columns, config, required, encoder, "example {}".format, keep_masks)
+    data = open_data(config, pa.table(_columns(examples, required)), encoder, "example {}".format)
     if required.images:
         find = _regions_by_store if required.store_per_image else _regions
         regions = find(examples, required, finder)
-        data.set_images([MemoryStore(regions)], np.arange(len(regions)).reshape(len(examples), -1))
+        data.set_images(MemoryStore(regions), np.arange(len(regions)).reshape(len(examples), -1))
     return open_task(config, data)
 
 
@@ -126,3 +129,34 @@ def _regions_by_store(
 def _images(example: Example) -> list[Any]:
     image = example.get("image")
     return list(image) if isinstance(image, list | tuple) else [] if image is None else [image]
+
+
+def _columns(examples: Sequence[Example], required: RequiredColumns) -> dict[str, pa.Array]:
+    """The texts and ready vectors of examples that come from Python."""
+    columns = {}
+    for name, count in required.texts.items():
+        values = [example.get(name) for example in examples]
+        for value in values:
+            texts: Any = [value] if count == 1 else value if isinstance(value, list | tuple) else []
+            if len(texts) != count or not all(isinstance(text, str) for text in texts):
+                wanted = "a string" if count == 1 else f"a list of {count} strings"
+                raise UniterError(f"This model needs {name}, as {wanted}.")
+            if any(text != text.encode(errors="replace").decode() for text in texts):
+                raise UniterError(f"The {name} is not valid Unicode. Give it as UTF-8.")
+        columns[name] = pa.array(values)
+    for name in required.vectors:
+        steps = [_steps(name, (example.get("vectors") or {}).get(name)) for example in examples]
+        columns[VECTOR_PREFIX + name] = pa.array(steps, pa.list_(pa.list_(pa.float32())))
+    return columns
+
+
+def _steps(name: str, vector: Any) -> list[np.ndarray]:
+    problem = f"This model needs the vector {name!r}, as finite numbers [d] or [steps, d]."
+    try:
+        with np.errstate(over="ignore"):
+            values = np.asarray(vector, np.float32)
+    except (TypeError, ValueError) as error:
+        raise UniterError(problem) from error
+    if values.ndim not in (1, 2) or not np.isfinite(values).all():
+        raise UniterError(problem)
+    return list(np.atleast_2d(values))

@@ -7,8 +7,8 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
+from uniter.loading.card import CARD, GENERATED, write_card
 from uniter.model.config import UniterConfig
-from uniter.train.card import CARD, GENERATED, write_card
 
 # The blank card that transformers' own `push_to_hub` leaves.
 BLANK = "This model card has been automatically generated."

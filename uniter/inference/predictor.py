@@ -12,21 +12,19 @@ from numpy.typing import ArrayLike
 from uniter.errors import UniterError
 from uniter.extract import Runtime
 from uniter.files import atomic
-from uniter.inference.examples import open_examples, task_class, task_name
-from uniter.inference.given import Example
+from uniter.inference.examples import Example, open_examples
 from uniter.inference.hub import push
 from uniter.inference.inputs import sequence_inputs
-from uniter.inference.processor import Images, Inputs, UniterProcessor
-from uniter.model.checkpoint import Checkpoint
+from uniter.inference.processor import Images, Inputs, UniterProcessor, saved_fields
+from uniter.loading import load
+from uniter.loading.card import write_card
 from uniter.model.config import UniterConfig
 from uniter.model.loading import HUB_OPTIONS, UniterPreTrainedModel
 from uniter.ops.precision import Precision
 from uniter.tasks.finetuning.predictions import Prediction
-from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.pretraining.model import UniterForPreTraining
-from uniter.tasks.registry import TASKS, as_trained
-from uniter.train.card import write_card
-from uniter.train.start import CPU_TOKENS_PER_PACK
+from uniter.tasks.registry import task_name
+from uniter.tasks.steps import CPU_TOKENS_PER_PACK
+from uniter.tasks.task import Task
 
 TOP = 5
 GPU_TOKENS_PER_BATCH = 32_768
@@ -64,20 +62,14 @@ class Predictor:
             options: those of `UniterProcessor.from_pretrained`.
         """
         hub = {key: options[key] for key in HUB_OPTIONS if key in options}
-        checkpoint = as_trained(Checkpoint.read(source, **hub))
-        config, runtime = checkpoint.config, Runtime(device, precision)
-        task_class(config)  # refuses a task that this program does not have
-        model_class: type[UniterPreTrainedModel] = UniterForPreTraining
-        if task := TASKS.get(task_name(config)):
-            model_class, checkpoint = task.model_class, checkpoint.without("region_classifier")
-        elif not (checkpoint.has("itm_output") and checkpoint.has("cls.predictions")):
-            raise UniterError(f"{source} has no trained head to predict with. Finetune it first.")
+        finder = {key: value for key, value in options.items() if key not in hub}
+        parts = load(source, tokenizer=finder.pop("tokenizer", None), **hub).trained()
+        runtime = Runtime(device, precision)
         # On a GPU, float32 would forgo both flash attention and the matrix units.
         dtype = runtime.dtype if precision or runtime.device.type == "cuda" else torch.float32
-        model = model_class.from_checkpoint(checkpoint, config, dtype=dtype)
-        options.setdefault("runtime", runtime)
-        processor = UniterProcessor.from_pretrained(source, config=config, **options)
-        return cls(model.to(runtime.device), processor)
+        model = parts.build(dtype=dtype).to(runtime.device)
+        config = UniterConfig.from_dict(model.config.to_dict() | saved_fields(source, hub))
+        return cls(model, UniterProcessor(config, parts.tokenizer, **{"runtime": runtime} | finder))
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
         """Writes the model, its processor and its card to a new folder."""
@@ -123,17 +115,17 @@ class Predictor:
         """Each example is a dict of the arguments of a single call."""
         return list(self.predictions(self.open(examples), top)) if examples else []
 
-    def open(self, examples: Sequence[Example]) -> DownstreamTask:
+    def open(self, examples: Sequence[Example]) -> Task:
         """The model's task on these examples, with their regions in `task.corpus.store`."""
         processor = self.processor
         return open_examples(self.model.config, examples, processor.encoder, processor.finder)
 
-    def inputs(self, task: DownstreamTask, examples: np.ndarray | None = None) -> Inputs:
+    def inputs(self, task: Task, examples: np.ndarray | None = None) -> Inputs:
         """The arguments of the model's `forward`, on its device: by default, for all examples."""
         examples = np.arange(len(task.corpus)) if examples is None else examples
         return Inputs(sequence_inputs(task.sequences(examples))).to(self.model.device)
 
-    def predictions(self, task: DownstreamTask, top: int = TOP) -> Iterator[Prediction]:
+    def predictions(self, task: Task, top: int = TOP) -> Iterator[Prediction]:
         """In the order in which the examples were given."""
         check_top(top)
         order, size = task.corpus.rows.argsort(), self._batch_size(task)
@@ -143,7 +135,7 @@ class Predictor:
                 found = task.predict(self.model, dict(self.inputs(task, examples)), examples, top)
             yield from found
 
-    def _batch_size(self, task: DownstreamTask) -> int:
+    def _batch_size(self, task: Task) -> int:
         count = len(task.corpus)
         sample = np.linspace(0, count - 1, min(count, 64)).astype(np.int64)
         tokens = task.sequences(sample).lengths.clip(min=SEQUENCE_OF_VECTORS).sum() / len(sample)

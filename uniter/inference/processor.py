@@ -8,26 +8,28 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 from numpy.typing import ArrayLike
 from transformers import AutoProcessor, BatchFeature, PreTrainedTokenizerBase
 
 from uniter.batch import to_device
 from uniter.data.store import Regions
+from uniter.data.tokens import UNKNOWN_WORDS, TextEncoder
 from uniter.errors import UniterError
 from uniter.extract import Detector
-from uniter.extract.images import Photo
+from uniter.extract.decode import Photo
 from uniter.files import check_format_version, read_json, write_json
-from uniter.inference.examples import open_examples, task_name
+from uniter.inference.examples import open_examples
 from uniter.inference.hub import push
 from uniter.inference.inputs import region_inputs, sequence_inputs, text_inputs
 from uniter.inference.regions import RegionFinder
-from uniter.inference.text import TextEncoder
+from uniter.loading.parts import load_tokenizer, saved_settings
 from uniter.model.checkpoint import Checkpoint, find_file, read_fields
 from uniter.model.config import UniterConfig
 from uniter.model.loading import HUB_OPTIONS
-from uniter.tasks.registry import TASKS, as_trained
-from uniter.train.start import ORIGINAL_TOKENIZER, open_tokenizer, room_for_wordpieces
+from uniter.tasks.registry import TASKS, as_trained, task_name
+from uniter.tasks.task import Task
 
 logger = logging.getLogger(__name__)
 
@@ -55,43 +57,34 @@ class UniterProcessor:
         self, config: UniterConfig, tokenizer: PreTrainedTokenizerBase | None, **options: Any
     ) -> None:
         self.config, self.tokenizer = config, tokenizer
+        self._warned_of = ""
         self.finder = RegionFinder(config, **options)
         if tokenizer and (task := TASKS.get(task_name(config))):
             task.extend_tokenizer(tokenizer)
 
     @classmethod
     def from_pretrained(
-        cls,
-        source: str | os.PathLike,
-        tokenizer: str | os.PathLike | None = None,
-        config: UniterConfig | None = None,
-        **options: Any,
+        cls, source: str | os.PathLike, tokenizer: str | os.PathLike | None = None, **options: Any
     ) -> Self:
         """From a model's folder, a hub id, or a `.pt` file of the original code.
 
         Args:
             tokenizer: a folder or hub id. The default is the model's own, or the original's.
-            config: the model's, if it is already read.
             options: those of `RegionFinder`, and the hub's, such as `revision`.
         """
         hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
         for key in ("_from_auto", "_from_pipeline", "trust_remote_code"):  # from the Auto classes
             options.pop(key, None)
+        # Unlike `load`, this reads no weights from a folder, which may hold the processor alone.
+        fields = saved_fields(source, hub)
         if Path(source).is_file():
-            config = config or as_trained(Checkpoint.read(source)).config
-            words = open_tokenizer(tokenizer or ORIGINAL_TOKENIZER)
-            return cls(config, words, **options)
-        own = _saved_fields(source, hub)
-        if config:
-            fields = config.to_dict()
-        else:
-            is_alone = own and not find_file(source, "config.json", **hub)
-            fields = {} if is_alone else read_fields(source, **hub)
-        config = UniterConfig.from_dict(fields | own)
-        if not config.has_encoder:
-            return cls(config, None, **options)
-        words = open_tokenizer(tokenizer) if tokenizer else open_tokenizer(source, **hub)
-        return cls(config, words, **options)
+            fields = as_trained(Checkpoint.read(source)).fields
+        elif not fields or find_file(source, "config.json", **hub):
+            fields = read_fields(source, **hub) | fields
+        config, settings = UniterConfig.from_dict(fields), saved_settings(source, tokenizer)
+        return cls(
+            config, load_tokenizer(settings, **hub) if config.has_encoder else None, **options
+        )
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
         fields = {name: getattr(self.config, name) for name in SAVED_FIELDS} | self.finder.fields
@@ -178,12 +171,17 @@ class UniterProcessor:
             raise UniterError("This model reads ready vectors alone. Give it no text.")
         if not all(isinstance(text, str) for text in texts):
             raise UniterError("Give text as a string, or as a list of strings.")
-        pieces, room = self.encoder.ids(texts, keep_masks), room_for_wordpieces(self.config)
-        self.encoder.warn_of_unknown_words(texts, pieces)
-        if cut := sum(len(own) > room for own in pieces):
+        pieces = self.encoder.encode_table(pa.table({"text": texts}), keep_masks)
+        which = repr(texts[0][:80]) if len(texts) == 1 else "some of the texts"
+        # A search encodes its query again for each batch of photos, but should warn once.
+        if which != self._warned_of and pieces.mostly(self.tokenizer.unk_token_id).any():
+            self._warned_of = which
+            logger.warning(UNKNOWN_WORDS, which)
+        room = Task.max_wordpieces(self.config)
+        if cut := (pieces.lengths > room).sum():
             logger.warning("%d texts are cut to %d wordpieces", cut, room)
-        first, last = self.tokenizer.cls_token_id, self.tokenizer.sep_token_id
-        return [[first, *own[:room], last] for own in pieces]
+        rows = np.split(pieces.ids, pieces.starts[1:, 0])
+        return [[self.encoder.cls, *row[:room].tolist(), self.encoder.sep] for row in rows]
 
     def _task_inputs(self, given: dict[str, Any]) -> dict[str, Any]:
         examples = [given]
@@ -202,9 +200,9 @@ def _one_each(name: str, values: Any, count: int) -> list[Any]:
     return list(values)
 
 
-def _saved_fields(source: str | os.PathLike, hub: dict[str, Any]) -> dict[str, Any]:
+def saved_fields(source: str | os.PathLike, hub: dict[str, Any]) -> dict[str, Any]:
     """Those of `save_pretrained`. A model that training wrote has them all in its config."""
-    if not (path := find_file(source, FILE, **hub)):
+    if Path(source).is_file() or not (path := find_file(source, FILE, **hub)):
         return {}
     fields = read_json(path)
     version = fields.get("format_version") if isinstance(fields, dict) else None

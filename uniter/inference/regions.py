@@ -4,26 +4,25 @@ import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from uniter.data.store import Regions
+from uniter.data.store import Manifest, Regions
 from uniter.data.store.format import DTYPES, MAX_REGIONS
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, Detector, Runtime, build_detector
-from uniter.extract.detectors.base import Resized
-from uniter.extract.images import Photo
-from uniter.extract.loading import batch_by_shape, load_image, map_ahead
+from uniter.extract.decode import Photo
+from uniter.extract.loop import find_regions
 from uniter.extract.saved_detector import rebuild_detector
 from uniter.extract.supplied_boxes import normalise_boxes
+from uniter.loading import check_detector
 from uniter.model.config import UniterConfig
 
 logger = logging.getLogger(__name__)
-
-BATCH_SIZE = 8
 
 
 class RegionFinder:
@@ -56,7 +55,10 @@ class RegionFinder:
         elif isinstance(detector, str):
             weights = {"weights": self._weights} if self._weights else {}
             detector = build_detector(detector, runtime=self.runtime, **weights)
-        self.check("this detector gives", detector.identity, detector.feature_size)
+        features = Manifest(
+            detector=detector.identity, feature_size=detector.feature_size, num_classes=0
+        )
+        self.check("this detector gives", features)
         return detector
 
     @property
@@ -68,17 +70,15 @@ class RegionFinder:
             "box_settings": [vars(self._rule)] * len(settings or [{}]) if self._rule else settings,
         }
 
-    def check(self, source: str, identity: dict[str, Any], feature_size: int) -> None:
-        """Features of another detector can halve a model's accuracy without any other sign."""
-        config = self.config
-        fits = feature_size == config.feature_size
-        if not (fits and (self._allow_other or config.detector in (None, identity))):
-            override = ", or pass --allow-other-detector" if fits else ""
-            raise UniterError(
-                f"This model was trained on features {config.feature_size} wide from "
-                f"{config.detector}, but {source} features {feature_size} wide from {identity}. "
-                f"Use the model's detector{override}."
-            )
+    def check(self, source: str, features: Manifest) -> None:
+        check_detector(self.config, source, features, self._allow_other)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The detector's. It is loaded only if it may be another than the model's."""
+        if self.config.detector is not None and not self._allow_other:
+            return self.config.detector
+        return self.fields["detector"] or self.detector.identity
 
     def stores(self, each_in_turn: bool) -> list[int | None]:
         """How often a photo is read: once for each store of training, as in VCR, or just once."""
@@ -134,19 +134,15 @@ class RegionFinder:
     ) -> Iterator[tuple[int, Regions]]:
         """Each photo's number and regions, in no fixed order, with few photos in memory."""
         self.check_can_find(store, bool(boxes))
-        detector, rule = self.detector, None if boxes else self.rule(store)
 
-        def load(photo: Photo) -> Resized:
-            return load_image(photo, detector.resize)
+        def supplied(item: tuple[int, Photo], width: int, height: int) -> np.ndarray:
+            return normalise_boxes((boxes or ())[item[0]], width, height)
 
-        loaded = enumerate(future.result() for future in map_ahead(load, photos))
-        for batch in batch_by_shape(loaded, BATCH_SIZE):
-            where = rule or [
-                normalise_boxes(boxes[number], image.width, image.height)  # type: ignore[index]
-                for number, image in batch.items()
-            ]
-            found = detector(list(batch.values()), where)
-            yield from zip(batch, map(self._as_stored, found), strict=True)
+        where = (not boxes and self.rule(store)) or supplied
+        for (number, _), regions in find_regions(
+            self.detector, enumerate(photos), itemgetter(1), where
+        ):
+            yield number, self._as_stored(regions)
 
     @cached_property
     def _trained_rules(self) -> list[BoxRule | None]:

@@ -7,8 +7,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import pyarrow as pa
 from tqdm import tqdm
 
+from uniter.data.examples import ROWS_PER_BATCH
 from uniter.data.tables import Table, open_table
 from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes
@@ -75,7 +77,7 @@ def predict_table(
         shown = tqdm(found, "Predicting", len(data.all_rows), unit=" rows", delay=1)
         rows = (
             _as_shown(row) | {"predictions": answers}
-            for row, answers in zip(data.records(SHOWN), shown, strict=True)
+            for row, answers in zip(_records(data.table), shown, strict=True)
         )
         if path is None:
             sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
@@ -94,6 +96,12 @@ def _check_output(out: Path | None, inputs: list[Path]) -> str | None:
     if out.exists() and any(map(out.samefile, inputs)):
         raise UniterError(f"Writing {out} would replace the input. Name another file.")
     return out.suffix.lower()
+
+
+def _records(table: pa.Table) -> Iterator[dict[str, Any]]:
+    shown = table.select([name for name in SHOWN if name in table.column_names])
+    for batch in shown.to_batches(ROWS_PER_BATCH):
+        yield from batch.to_pylist()
 
 
 def _as_shown(row: dict[str, Any]) -> dict[str, Any]:

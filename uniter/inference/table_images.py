@@ -10,23 +10,26 @@ import pyarrow as pa
 from tqdm import tqdm
 
 from uniter.data.image_keys import match_keys
+from uniter.data.memory import MemoryData, listed
 from uniter.data.store import FeatureStore, Manifest, Regions, StoreWriter
+from uniter.data.store.union import StoreUnion
 from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes
-from uniter.extract.images import decode_reduced
-from uniter.extract.loading import map_ahead
+from uniter.extract.decode import decode_reduced
+from uniter.extract.loop import map_ahead
 from uniter.extract.sources import SourceFile, open_images
 from uniter.inference.examples import task_class
-from uniter.inference.given import GivenData, listed
 from uniter.inference.regions import RegionFinder
 
 
-def use_stores(data: GivenData, finder: RegionFinder, folders: Sequence[Path | str]) -> None:
+def use_stores(data: MemoryData, finder: RegionFinder, folders: Sequence[Path | str]) -> None:
     """For VCR, each store gives its regions of the one image."""
     stores = _open_stores(finder, folders)
     starts = np.cumsum([0, *map(len, stores[:-1])])
     rows = [_match(data, store.keys, str(store.folder)) for store in stores]
-    data.set_images(stores, np.hstack([own + at for own, at in zip(rows, starts, strict=True)]))
+    data.set_images(
+        StoreUnion(stores), np.hstack([own + at for own, at in zip(rows, starts, strict=True)])
+    )
 
 
 def stored_regions(
@@ -49,12 +52,12 @@ def _open_stores(finder: RegionFinder, folders: Sequence[Path | str]) -> list[Fe
         raise UniterError(f"Give this model {count} feature store(s), not {len(folders)}.")
     stores = list(map(FeatureStore, folders))
     for store in stores:
-        finder.check(f"{store.folder} holds", store.manifest.detector, store.manifest.feature_size)
+        finder.check(f"{store.folder} holds", store.manifest)
     return stores
 
 
 def use_photos(
-    data: GivenData,
+    data: MemoryData,
     finder: RegionFinder,
     sources: Sequence[Path],
     folder: Path,
@@ -97,12 +100,12 @@ def use_photos(
                     order.append(len(order) // len(files) * len(files) + number)
                     writer.add(str(order[-1]), regions)
     rows = np.argsort(order).reshape(len(stores), -1)
-    data.set_images([FeatureStore(scratch)], np.hstack([own[numbers] for own in rows]))
+    data.set_images(StoreUnion([FeatureStore(scratch)]), np.hstack([own[numbers] for own in rows]))
 
 
 @contextmanager
 def _photos(
-    data: GivenData, sources: Sequence[Path], folder: Path
+    data: MemoryData, sources: Sequence[Path], folder: Path
 ) -> Iterator[tuple[list[SourceFile], np.ndarray]]:
     """Files, and the numbers [rows, images of each] of each row's."""
     if sources:
@@ -121,7 +124,7 @@ def _photos(
     yield files, found
 
 
-def _match(data: GivenData, keys: pa.Array, source: str) -> np.ndarray:
+def _match(data: MemoryData, keys: pa.Array, source: str) -> np.ndarray:
     names = data.column("images", data.all_rows).flatten()
     found = match_keys(names, keys).reshape(len(data.all_rows), -1)
     remedy = "Add the images, or correct or delete the rows."
@@ -130,14 +133,14 @@ def _match(data: GivenData, keys: pa.Array, source: str) -> np.ndarray:
 
 
 def _checked_sizes(
-    data: GivenData, files: Sequence[SourceFile], numbers: np.ndarray
+    data: MemoryData, files: Sequence[SourceFile], numbers: np.ndarray
 ) -> list[tuple[int, int]]:
     """Decodes each photo, which shows a cut-off file and is quick beside the detector."""
     futures = map_ahead(lambda file: decode_reduced(file.read(), file.key).size, files)
     sizes, problems = [], []
     first_rows = np.unique(numbers, return_index=True)[1] // numbers.shape[1]
     shown = tqdm(futures, "Checking", len(files), unit=" photos", leave=False, delay=1)
-    for row, future in zip(first_rows.tolist(), shown, strict=True):
+    for row, (_, future) in zip(first_rows.tolist(), shown, strict=True):
         if error := future.exception():
             problems.append(f"{data.place(row)}: {error}")
         else:

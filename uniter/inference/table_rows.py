@@ -6,24 +6,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from uniter.data.example_data import RequiredColumns
+from uniter.data.dataset import RequiredColumns
 from uniter.data.examples import ROWS_PER_BATCH
+from uniter.data.memory import MemoryData, listed
 from uniter.data.tables import Column, Row, Table
+from uniter.data.tokens import TextEncoder
 from uniter.errors import UniterError
-from uniter.importers import nlvr2
-from uniter.importers.format import Example, Format
-from uniter.importers.plain_tables import IMAGE_HEADINGS, optional, read_rows
+from uniter.importers.entailment import NLVR2_COLUMNS
+from uniter.importers.format import IMAGE_HEADINGS, Example, Format, optional, read_rows
 from uniter.importers.vectors import Headings, with_vectors
-from uniter.inference.examples import required_columns, task_class
-from uniter.inference.given import GivenData, listed
-from uniter.inference.text import TextEncoder
+from uniter.inference.examples import open_data, required_columns, task_class
 from uniter.model.config import UniterConfig
 
 TEXT_HEADINGS = (
     *("question", "caption", "captions", "sentence", "sentence2", "hypothesis", "statement"),
     *("expression", "phrase", "sent", "comment", "description", "title", "plot"),
 )
-ALIASES = {column.name: column.aliases for column in nlvr2.COLUMNS} | {
+ALIASES = {column.name: column.aliases for column in NLVR2_COLUMNS} | {
     "id": ("question_id", "qid", "caption_id", "annot_id", "identifier"),
     "image": (*IMAGE_HEADINGS, "img_fn", "Flickr30K_ID"),
     "text": TEXT_HEADINGS,
@@ -38,7 +37,7 @@ def read_given(
     encoder: TextEncoder | None,
     columns: Mapping[str, str],
     vectors: Headings,
-) -> GivenData:
+) -> MemoryData:
     """Its column `line` is each row's place in the file, and `images` holds their names."""
     kind = task_class(config)
     reader = _RowReader(required_columns(config, set(kind.optional_texts)), kind.optional_texts)
@@ -66,16 +65,13 @@ def read_given(
     if reader.problems:
         raise UniterError(f"Some rows cannot be read.\n{listed(reader.problems)}")
 
-    table = pa.Table.from_batches(batches)
-    given = {name: table[name].combine_chunks() for name in schema.names}
+    table = pa.Table.from_batches(batches).combine_chunks()
 
     def place(row: int) -> str:
-        images = f" ({', '.join(given['images'][row].as_py())})" if "images" in given else ""
-        return f"{source}, {source.unit} {given['line'][row]}{images}"
+        images = f" ({', '.join(table['images'][row].as_py())})" if "images" in schema.names else ""
+        return f"{source}, {source.unit} {table['line'][row]}{images}"
 
-    return GivenData(
-        given, config, required_columns(config, set(given)), encoder, place, kind.keeps_masks
-    )
+    return open_data(config, table, encoder, place)
 
 
 class _RowReader:

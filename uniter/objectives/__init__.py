@@ -1,1 +1,21 @@
-"""The pretraining objectives: a head and a loss each."""
+"""The pretraining objectives by name. A program adds its own to `OBJECTIVES`."""
+
+from uniter.data.packing import GlobalBatch
+from uniter.objectives.base import Objective
+from uniter.objectives.itm import ImageTextMatching
+from uniter.objectives.mlm import MaskedLanguageModelling
+from uniter.objectives.mrm import FeatureRegression, RegionClassification, RegionClassificationKl
+from uniter.objectives.wra import WordRegionAlignment
+
+__all__ = ["OBJECTIVES", "GlobalBatch", "Objective"]
+
+OBJECTIVES: dict[str, Objective] = {
+    "mlm": MaskedLanguageModelling(),
+    "mrfr": FeatureRegression(),
+    "mrc": RegionClassification(),
+    "mrc_kl": RegionClassificationKl(),
+    "itm": ImageTextMatching(),
+    "wra": WordRegionAlignment(),
+}
+# Every pretrained model has the heads of these. It has another's once it has been trained on it.
+PAPER_OBJECTIVES = tuple(OBJECTIVES)

@@ -1,12 +1,63 @@
 """Masked language modelling: recover masked wordpieces from the other words and the image."""
 
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.models.bert.modeling_bert import BertPredictionHeadTransform
 
+from uniter.batch import Layout, ranges
+from uniter.data.corpus import Text
+from uniter.data.packing import GlobalBatch
+from uniter.data.sequences import Sequences
+from uniter.data.tokens import TextEncoder
 from uniter.model.config import UniterConfig
 from uniter.model.layers import LayerNorm
+from uniter.objectives.base import Objective
+
+MASK_PROBABILITY = 0.15
+
+
+class MaskedLanguageModelling(Objective):
+    head = "cls"
+    is_scored_with_wrong_images = True  # the gap in accuracy is what the image contributes
+
+    def build_head(self, config: UniterConfig) -> nn.Module:
+        return nn.ModuleDict({"predictions": MlmHead(config)})
+
+    def make_targets(
+        self, sequences: Sequences, text: Text, is_match: np.ndarray, rng: np.random.Generator
+    ) -> GlobalBatch:
+        corrupted, chosen = mask_words(text, sequences.corpus.encoder, rng)
+        masked, (text_rows, _) = replace(sequences, input_ids=corrupted), sequences.rows
+        return GlobalBatch.per_token(masked, text_rows[chosen], text.input_ids[chosen])
+
+    def predict(self, model: Any, states: Tensor, layout: Layout) -> Tensor:
+        return model.cls["predictions"](states)
+
+
+def mask_words(
+    text: Text, encoder: TextEncoder, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the corrupted ids, and the mask of the chosen places.
+
+    A chosen word becomes MASK (80%), a random word (10%) or stays. If chance picks none in a
+    segment, its first word becomes MASK.
+    """
+    words = ranges(text.word_starts, text.word_counts)
+    chosen = np.zeros(len(text.input_ids), bool)
+    chosen[words] = rng.random(len(words)) < MASK_PROBABILITY
+    fate = rng.random(len(chosen))
+    forced = text.word_starts[~np.logical_or.reduceat(chosen, text.word_starts)]
+    chosen[forced], fate[forced] = True, 0
+
+    corrupted = text.input_ids.copy()
+    corrupted[chosen & (fate < 0.8)] = encoder.mask
+    swapped = chosen & (fate >= 0.9)
+    corrupted[swapped] = rng.choice(encoder.words, swapped.sum())
+    return corrupted, chosen
 
 
 class MlmHead(nn.Module):
@@ -22,12 +73,3 @@ class MlmHead(nn.Module):
     def forward(self, states: Tensor) -> Tensor:
         """[K, H] -> logits [K, vocab_size]."""
         return self.decoder(self.transform(states)) + self.bias
-
-
-def loss(logits: Tensor, token_ids: Tensor) -> Tensor:
-    """[K, vocab_size], [K] -> [K]."""
-    return F.cross_entropy(logits, token_ids, reduction="none")
-
-
-def correct(logits: Tensor, token_ids: Tensor) -> Tensor:
-    return logits.argmax(1) == token_ids

@@ -1,15 +1,41 @@
 """Word-region alignment: the optimal transport distance between words and regions."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uniter.batch import Layout
+from uniter.batch import Layout, PackedBatch
+from uniter.data.packing import Targets
+from uniter.objectives.base import Objective
 from uniter.ops.ipot import ipot
 from uniter.ops.kernels import ipot_fits
 
-WEIGHT = 0.1
+
+class WordRegionAlignment(Objective):
+    """Pulls the words and regions of ITM's matches together, and pushes its mismatches apart."""
+
+    head, host, weight = None, "itm", 0.1
+    reads_all_states = True
+
+    def predict(self, model: Any, states: Tensor, layout: Layout) -> Tensor:
+        encoder = model.uniter.encoder
+        return distances(states, layout, encoder.uses_kernels, encoder.is_compiled)
+
+    def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        return torch.where(labels == 1, predictions, -predictions)
+
+    def outcomes(self, predictions: Tensor, targets: Targets, batch: PackedBatch) -> Tensor:
+        return torch.stack([predictions, targets.labels.float()], dim=1)
+
+    def accuracy(self, outcomes: np.ndarray) -> float:
+        """Return how often a matching pair is nearer than a mismatched one."""
+        distance, is_match = outcomes.T
+        near, far = distance[is_match == 1], np.sort(distance[is_match == 0])
+        farther = len(far) - np.searchsorted(far, near, side="right")
+        return float(farther.sum() / max(len(near) * len(far), 1))
 
 
 def costs(states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
@@ -44,15 +70,3 @@ def _fused_distances(states: Tensor, layout: Layout) -> Tensor:
     is_word = torch.arange(cost.shape[1], device=cost.device) < layout.text_lengths[:, None]
     is_region = torch.arange(cost.shape[2], device=cost.device) < layout.region_counts[:, None]
     return (cost * ipot(cost, is_word, is_region)).sum((1, 2))
-
-
-def loss(distances: Tensor, matches: Tensor) -> Tensor:
-    """[B] each -> [B]. Matches are pulled together, and mismatches pushed apart."""
-    return torch.where(matches == 1, distances, -distances)
-
-
-def accuracy(distances: np.ndarray, matches: np.ndarray) -> float:
-    """How often a matching pair is nearer than a mismatched one, over all such comparisons."""
-    near, far = distances[matches == 1], np.sort(distances[matches == 0])
-    farther = len(far) - np.searchsorted(far, near, side="right")
-    return float(farther.sum() / max(len(near) * len(far), 1))

@@ -23,14 +23,16 @@ from uniter.tasks.finetuning.fusion_head import Link
 from uniter.tasks.finetuning.labels import (
     LabelSettings,
     NamedLabels,
+    TrueLabels,
     commonest_spellings,
+    flatten,
     label_fields,
 )
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import LineSpool, Prediction, named, write_json_lines
-from uniter.tasks.finetuning.task import DownstreamTask, Result
-from uniter.tasks.finetuning.true_labels import TrueLabels, flatten
-from uniter.tasks.task import Runner
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.steps import Runner
+from uniter.tasks.task import Result
 
 PREDICTIONS = "predictions.jsonl"
 MOST_OUTPUTS = 2**23  # examples times labels, that an evaluation holds at a time
@@ -194,6 +196,7 @@ class Labelling(NamedLabels):
 
 class Classification(Labelling):
     label_column = "label"
+    title = "classification"
     metrics = dict.fromkeys(["accuracy", "macro_f1", "weighted_f1", "micro_f1"], 1)
 
     @classmethod
@@ -231,6 +234,7 @@ class MultiLabelSettings(LabelSettings):
 class MultiLabel(Labelling):
     Settings = MultiLabelSettings
     label_column = "labels"
+    title = "multi-label classification"
     metrics = dict.fromkeys(["micro_f1", "macro_f1", "weighted_f1", "samples_f1"], 1)
 
     @classmethod
@@ -262,6 +266,7 @@ class MultiLabel(Labelling):
 class Regression(DownstreamTask):
     model_class: ClassVar[type[UniterForTask]] = UniterForClassification
     label_column = "value"
+    title = "regression"
     metrics = {"mae": -1, "rmse": -1, "correlation": 1}
 
     @classmethod

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniter.batch import Layout
-from uniter.data.example_data import ExampleData, RequiredColumns
+from uniter.data.dataset import RequiredColumns
+from uniter.data.example_data import ExampleData
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
@@ -21,7 +22,7 @@ from uniter.tasks.classification import Classification
 from uniter.tasks.finetuning.labels import label_fields
 from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
 from uniter.tasks.finetuning.predictions import write_csv
-from uniter.tasks.finetuning.task import TaskSettings
+from uniter.tasks.task import TaskSettings
 
 LABELS = ("False", "True")
 DEFAULT_VARIANT: Final = "pair-attn"
@@ -134,6 +135,8 @@ class UniterForNlvr2(UniterForTask):
 class Nlvr2(Classification):
     Settings = Nlvr2Settings
     model_class = UniterForNlvr2
+    title = "reasoning about two images"
+    example_call = '("left.jpg", "right.jpg"), "There are two dogs."'
     required = RequiredColumns(images=2)
     metrics = {"accuracy": 1, "consistency": 1}
     needs_encoder = True

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from transformers.utils import can_return_tuple
 
 from uniter.batch import Layout
+from uniter.data.packing import GlobalBatch
 from uniter.files import write_json
 from uniter.metrics.boxes import iou
 from uniter.model.checkpoint import Checkpoint
@@ -21,8 +22,8 @@ from uniter.model.layers import mlp
 from uniter.tasks.finetuning.fusion_head import masked_mean
 from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction, number_or_text, ranked
-from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
-from uniter.tasks.packer import GlobalBatch
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.task import TaskSettings
 
 logger = logging.getLogger(__name__)
 
@@ -110,6 +111,7 @@ class Referring(DownstreamTask):
     Settings = ReferringSettings
     model_class = UniterForReferringExpressions
     label_column = "box"
+    title, example_call = "referring expressions", '"photo.jpg", "the dog on the left"'
     needs_encoder, has_fixed_outputs = True, False
     structure = ("mlp",)
 
@@ -131,8 +133,8 @@ class Referring(DownstreamTask):
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
         """`ceiling` is the accuracy of always choosing the best of the store's boxes."""
-        for store in self.corpus.store.stores:
-            logger.info("The boxes are those of %s: %s", store.folder, store.manifest.settings)
+        store = self.corpus.store
+        logger.info("The boxes are those of %s: %s", store, store.manifest.settings)
         overlaps = self._overlaps(examples)
         chosen = [overlap[region] for overlap, [region] in zip(overlaps, outputs, strict=True)]
         return {
@@ -180,7 +182,7 @@ class Referring(DownstreamTask):
         """Each example's regions [n, 4], as x, y, width and height in pixels."""
         corpus, images = self.corpus, self.corpus.images[examples, 0]
         stated = np.array([self.values(side, examples) for side in ("width", "height")], float).T
-        sizes = np.where(np.isnan(stated), corpus.store.stores[0].sizes[images], stated)
+        sizes = np.where(np.isnan(stated), corpus.store.sizes[images], stated)
         corpus.data.refuse(
             corpus.rows[examples[~sizes.all(1)]],
             f"have an image whose size neither they nor {corpus.store} give",

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
+from uniter.model.config import UniterConfig
 from uniter.tasks import classification, nlvr2, referring, snli_ve, vcr, vqa
-from uniter.tasks.finetuning.task import DownstreamTask, TaskSettings
+from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.pretraining.task import Pretraining
 from uniter.tasks.retrieval.task import Retrieval
+from uniter.tasks.task import Task, TaskSettings
 
 PRETRAINING = "pretraining"
 
@@ -22,6 +26,19 @@ TASKS: dict[str, type[DownstreamTask]] = {
 }
 
 
+def task_name(config: UniterConfig) -> str:
+    return (config.task or {}).get("name") or PRETRAINING
+
+
+def find_task(name: str) -> type[Task]:
+    if name not in (*TASKS, PRETRAINING):
+        raise UniterError(
+            f"The task {name!r} is not one of uniter's: {', '.join(TASKS)}. For one of your own, "
+            "load its model from Python, after the code that adds it to TASKS."
+        )
+    return TASKS.get(name, Pretraining)
+
+
 def task_settings(values: Any) -> TaskSettings:
     """From a config's `task`: a name, or a section with a name and that task's settings."""
     if isinstance(values, TaskSettings):
@@ -30,12 +47,6 @@ def task_settings(values: Any) -> TaskSettings:
     if str(values.get("name")) not in TASKS:
         raise ValueError(f"name must be one of {', '.join(TASKS)}.")
     return TASKS[values["name"]].Settings.model_validate(values)
-
-
-def stored_settings(task: type[DownstreamTask], stored: dict[str, Any]) -> TaskSettings:
-    """From a saved model's `config.task`, which may hold more than settings."""
-    known = stored.keys() & task.Settings.model_fields
-    return task.Settings(**{key: stored[key] for key in known})
 
 
 def trained_task(checkpoint: Checkpoint) -> str | None:

@@ -31,6 +31,7 @@ class UniterForVisualEntailment(UniterForVisualQuestionAnswering):
 
 class SnliVe(Classification):
     model_class = UniterForVisualEntailment
+    title = "visual entailment"
 
     @classmethod
     def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:

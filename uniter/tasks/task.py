@@ -1,127 +1,147 @@
-"""What the training loop needs from a task."""
+"""The base of every task, pretraining included: what it reads, and what it can do."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
-from torch import Tensor
-from tqdm import tqdm
+from transformers import PreTrainedTokenizerBase
 
-from uniter.batch import PackedBatch
-from uniter.data.prefetch import prefetch
+from uniter.batch import PackedBatch, to_device
+from uniter.config import Section
+from uniter.data.corpus import Corpus
+from uniter.data.dataset import Dataset, RequiredColumns
+from uniter.data.packing import GlobalBatch, Sharding
+from uniter.data.sequences import Sequences
+from uniter.model.checkpoint import Checkpoint
+from uniter.model.config import UniterConfig
+from uniter.model.loading import UniterPreTrainedModel
+from uniter.tasks.finetuning.predictions import Prediction
+from uniter.tasks.steps import Packer, Runner
 
-SWEEP_SEQUENCES = 1024  # loaded at a time, when scoring
-
-Outputs = dict[str, np.ndarray]
-
-
-class Sharding(NamedTuple):
-    """How steps are divided. It never changes what a step computes."""
-
-    rank: int
-    ranks: int
-    tokens_per_pack: int
+EXAMPLES_PER_PASS = 256
 
 
-@dataclass(frozen=True)
-class Targets:
-    """What one head must predict in a pack.
+class TaskSettings(Section):
+    """The keys under `task`. `metric` picks the best checkpoint, in place of the task's default."""
 
-    Attributes:
-        rows: [K], the rows of the pack that the head reads.
-        labels: [K, ...].
-        real: [K], false for the padding that keeps K fixed.
-    """
-
-    rows: Tensor
-    labels: Tensor
-    real: Tensor
+    name: str
+    metric: str | None = None
 
 
-@dataclass(frozen=True)
-class Pack:
-    """One micro-batch, with targets for each loss by name."""
-
-    batch: PackedBatch
-    targets: dict[str, Targets]
-
-
-@dataclass(frozen=True)
-class Step:
-    """One rank's share of an optimiser step. Every rank has as many packs as the others.
+class Result(NamedTuple):
+    """The result of an evaluation.
 
     Attributes:
-        source: the data set that the examples come from.
-        weights: of each loss.
-        examples, tokens, targets: counted over all ranks, without padding.
-        names: says what each sequence of the whole step is, for an error message.
-        then: if given, there are no packs yet, and this makes the real step with the model's help,
-            as in mining hard negatives.
+        scores: empty for a split without labels.
+        write: given a folder, writes the predictions there and returns the file.
     """
 
-    source: str
-    packs: list[Pack]
-    weights: dict[str, float]
-    examples: int = 0
-    tokens: int = 0
-    targets: int = 0
-    names: Callable[[], list[dict[str, Any]]] = list
-    then: Callable[["Runner"], "Step"] | None = None
+    scores: dict[str, float]
+    write: Callable[[Path], Path] | None = None
 
 
-@dataclass(frozen=True)
-class Runner:
-    """A model in evaluation mode. All ranks must make the same calls, as ZeRO-3 requires.
+class Task:
+    """A task on one corpus. Other code asks these attributes and methods, never a task's name.
 
     Attributes:
-        call: runs the model's method of this name, without gradients.
-        gather: every rank's value, on every rank.
+        title, example_call, pipeline_tag: for the model's card.
+        required: what it reads of an example.
+        optional_texts: the texts of `required` that `predict` can do without.
+        label_column: null where an example has no label. None if examples need none.
+        keeps_masks: whether "[MASK]" in a text given to `predict` is the mask token.
+        has_fixed_outputs: whether a logit means the same for every image.
+        ranks_pairs: whether the model scores how well a text fits an image, and so can search.
+        pretrained_heads: those with which a pretrained model can do the task without finetuning.
     """
 
-    call: Callable[..., Any]
-    gather: Callable[[Any], list[Any]]
-    device: torch.device
-    rank: int
+    Settings: ClassVar[type[TaskSettings]] = TaskSettings
+    model_class: ClassVar[type[UniterPreTrainedModel]]
+    title: ClassVar[str] = "a task of its own"
+    example_call: ClassVar[str] = '"photo.jpg", "A dog runs on the grass."'
+    pipeline_tag: ClassVar[str | None] = None
+    required: ClassVar[RequiredColumns] = RequiredColumns()
+    optional_texts: ClassVar[tuple[str, ...]] = ()
+    label_column: ClassVar[str | None] = None
+    keeps_masks: ClassVar[bool] = False
+    has_fixed_outputs: ClassVar[bool] = True
+    ranks_pairs: ClassVar[bool] = False
+    pretrained_heads: ClassVar[tuple[str, ...]] = ()
 
-    def sweep(self, step: Callable[[slice], Step], examples: int, size: int) -> Outputs:
-        """Return all of `stream` at once."""
-        return _joined(self.stream(step, examples, size))
+    def __init__(
+        self, settings: Any, config: UniterConfig, corpus: Corpus, sharding: Sharding
+    ) -> None:
+        self.settings, self.config, self.corpus, self.sharding = settings, config, corpus, sharding
 
-    def stream(self, step: Callable[[slice], Step], examples: int, size: int) -> Iterator[Outputs]:
-        """Yield the model's `pack_outputs` from all ranks, for `size` examples at a time."""
-        starts = range(0, examples, size)
-        slices = [slice(start, min(start + size, examples)) for start in starts]
-        steps = prefetch(step, slices, self.device)
-        shown = tqdm(steps, "Scoring", len(slices), leave=False, delay=2, disable=self.rank > 0)
-        for loaded in shown:
-            packs = (self.call("pack_outputs", pack) for pack in loaded.packs)
-            arrays = [{name: values.cpu().numpy() for name, values in p.items()} for p in packs]
-            yield _joined(pack for rank in self.gather(arrays) for pack in rank)
+    @classmethod
+    def from_config(
+        cls, config: UniterConfig, corpus: Corpus, sharding: Sharding, **overrides: Any
+    ) -> Self:
+        """Open the task with a saved model's settings. Keys that are not settings are ignored."""
+        stored = {"name": ""} | (config.task or {}) | overrides
+        known = {key: stored[key] for key in stored.keys() & cls.Settings.model_fields}
+        return cls(cls.Settings(**known), config, corpus, sharding)
+
+    @classmethod
+    def extend_tokenizer(cls, tokenizer: PreTrainedTokenizerBase) -> None:
+        """Add the task's own tokens, if it has any."""
+
+    @classmethod
+    def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
+        """Return the checkpoint as `model_class` must have it for this task."""
+        raise NotImplementedError
+
+    @classmethod
+    def max_wordpieces(cls, config: UniterConfig) -> int:
+        """Return the longest text for which the model has positions, beside CLS and SEP."""
+        return (config.max_position_embeddings - 1) // cls.required.texts_per_sequence - 1
+
+    @classmethod
+    def labelled(cls, data: Dataset, rows: np.ndarray) -> np.ndarray:
+        """Return [rows], true where there is a label."""
+        if cls.label_column is None:
+            return np.ones(len(rows), bool)
+        return np.asarray(data.column(cls.label_column, rows).is_valid())
+
+    def sequences(self, examples: np.ndarray) -> Sequences:
+        """Return the encoder's sequences: as many for each example as for the others."""
+        corpus = self.corpus
+        return Sequences.of(corpus, corpus.text(examples), corpus.images[examples])
+
+    def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
+        """Score the corpus. `scratch` is a folder where a long evaluation may keep its progress."""
+        raise NotImplementedError
+
+    def predict(
+        self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
+    ) -> list[Prediction]:
+        """Give at most `top` answers for each example. `inputs` are their `sequences`, padded."""
+        raise NotImplementedError
+
+    def explained_sequences(self, sequences: Sequences, prediction: Prediction) -> list[int]:
+        """Return which of one example's sequences an explanation shows. They have one text."""
+        ids = np.split(sequences.input_ids, sequences.text_lengths.cumsum()[:-1])
+        return [number for number, text in enumerate(ids) if np.array_equal(text, ids[0])]
+
+    def beyond_the_head(self) -> np.ndarray:
+        """Return [examples], true where the model has no output for what an example's label is."""
+        return np.zeros(len(self.corpus), bool)
+
+    def values(self, column: str, examples: np.ndarray) -> list[Any]:
+        return self.corpus.data.column(column, self.corpus.rows[examples]).to_pylist()
 
 
-def _joined(parts: Iterable[Outputs]) -> Outputs:
-    columns = defaultdict(list)
-    for part in parts:
-        for name, values in part.items():
-            columns[name].append(values)
-    return {name: np.concatenate(values) for name, values in columns.items()}
+def example_batches(
+    task: Task, examples: np.ndarray, device: torch.device
+) -> Iterator[PackedBatch]:
+    for chunk in np.array_split(examples, -(-len(examples) // EXAMPLES_PER_PASS)):
+        yield from packed_batches(task, task.sequences(chunk), len(chunk), device)
 
 
-class Task(Protocol):
-    """Goes with a model that has two methods of a `Pack`.
-
-    `pack_losses` gives each loss summed over the pack's real targets. `pack_outputs` gives named
-    tensors with one row for each real target.
-    """
-
-    def step(self, number: int) -> Step:
-        """A pure function of the seed and of `number`, which counts from 0."""
-
-    def validate(self, runner: Runner) -> dict[str, float]:
-        """Scores on held-out examples, each counted once on any number of ranks."""
-
-    def merit(self, scores: dict[str, float]) -> float | None:
-        """A run ends with the weights of highest merit; with None, the last ones."""
+def packed_batches(
+    task: Task, sequences: Sequences, examples: int, device: torch.device
+) -> Iterator[PackedBatch]:
+    draft = GlobalBatch.per_example(sequences.for_scoring(), np.arange(examples))
+    step = Packer("", {"": 1}, task.sharding).load(draft)
+    return (to_device(pack.batch, device) for pack in step.packs)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import NO_TEXT, Corpus
-from uniter.data.example_data import RequiredColumns
+from uniter.data.dataset import RequiredColumns
+from uniter.data.packing import GlobalBatch
 from uniter.data.sequences import Sequences
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
@@ -18,7 +19,6 @@ from uniter.model.layers import mlp
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction, ranked, write_csv
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.packer import GlobalBatch
 
 CHOICES = 4
 PERSON_TOKENS = [f"[person_{k}]" for k in range(81)]
@@ -85,6 +85,8 @@ class Vcr(DownstreamTask):
     optional_texts = ("rationale_choices",)
     needs_encoder = True
     label_column = "answer_label"
+    title = "visual commonsense reasoning"
+    example_call = '"photo.jpg", "What is on the table?", answer_choices=["a", "b", "c", "d"]'
     metrics = dict.fromkeys(["q_ar", "q_a", "qa_r"], 1)
 
     @classmethod
@@ -149,6 +151,13 @@ class Vcr(DownstreamTask):
                 [{"answer": answers[i], "choice": i, "score": p} | reasons[i] for i, p in best]
             )
         return predictions
+
+    def explained_sequences(self, sequences: Sequences, prediction: Prediction) -> list[int]:
+        """Show the best answer, with its best rationale if there are any."""
+        best, [rationales] = prediction[0], self.values("rationale_choices", np.arange(1))
+        if rationales is None:
+            return [best["choice"]]
+        return [CHOICES * (1 + best["choice"]) + rationales.index(best["rationale"])]
 
     def _sequences(self, examples: np.ndarray, candidates: np.ndarray) -> Sequences:
         corpus, owners = self.corpus, examples.repeat(candidates.shape[1])

@@ -35,8 +35,8 @@ from uniter.tasks.finetuning.labels import (
 )
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction, named, number_or_text
-from uniter.tasks.finetuning.task import Result, TaskSettings
-from uniter.tasks.task import Runner
+from uniter.tasks.steps import Runner
+from uniter.tasks.task import Result, TaskSettings
 
 logger = logging.getLogger(__name__)
 
@@ -103,6 +103,8 @@ class Vqa(NamedLabels):
     Settings = VqaSettings
     model_class = UniterForVisualQuestionAnswering
     label_column = "answers"
+    title, pipeline_tag = "visual question answering", "visual-question-answering"
+    example_call = '"photo.jpg", "What is on the table?"'
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)

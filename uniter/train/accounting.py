@@ -8,11 +8,10 @@ import numpy as np
 import pyarrow.compute as pc
 
 from uniter.data.example_data import ExampleData
-from uniter.tasks.finetuning.run import Finetuning
-from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.pretraining.task import Pretraining
+from uniter.tasks.finetuning.plan import FinetuningPlan
+from uniter.tasks.pretraining.plan import PretrainingPlan
+from uniter.tasks.task import Task
 from uniter.train.config import FinetuneConfig, PretrainConfig, TrainConfig
-from uniter.train.saved import SavedModel
 
 Uses = dict[str, np.ndarray]
 
@@ -47,9 +46,11 @@ class RowAccount:
         return "\n  ".join(filter(None, [f"The {total} rows of {self.table}:", *lines, self.note]))
 
 
-def account_for_run(config: TrainConfig, task: Finetuning | Pretraining) -> list[RowAccount]:
+def account_for_run(
+    config: TrainConfig, task: FinetuningPlan | PretrainingPlan
+) -> list[RowAccount]:
     """Return an account for each of the run's data sets."""
-    if isinstance(task, Finetuning):
+    if isinstance(task, FinetuningPlan):
         assert isinstance(config, FinetuneConfig)
         return [_account_for_finetuning(config, task)]
     assert isinstance(config, PretrainConfig)
@@ -63,14 +64,12 @@ def account_for_run(config: TrainConfig, task: Finetuning | Pretraining) -> list
     return accounts
 
 
-def account_for_evaluation(saved: SavedModel) -> RowAccount:
-    uses = {"scored": saved.corpus.rows}
-    if saved.task:
-        uses = _uses(saved.task, "scored", "predicted but not scored: they have no label")
-    return RowAccount.of(saved.corpus.data, uses, "not used: in another split, {!r}")
+def account_for_evaluation(task: Task, data: ExampleData) -> RowAccount:
+    uses = _uses(task, "scored", "predicted but not scored: they have no label")
+    return RowAccount.of(data, uses, "not used: in another split, {!r}")
 
 
-def _account_for_finetuning(config: FinetuneConfig, task: Finetuning) -> RowAccount:
+def _account_for_finetuning(config: FinetuneConfig, task: FinetuningPlan) -> RowAccount:
     data, unlabelled = task.train.corpus.data, "not used: they have no label"
     uses = _uses(task.train, TRAINING, unlabelled)
     uses[f"{unlabelled} to train on"] = data.rows(config.data.train_split)
@@ -82,7 +81,7 @@ def _account_for_finetuning(config: FinetuneConfig, task: Finetuning) -> RowAcco
     return replace(account, note=_unseen(draws, len(task.train.corpus)))
 
 
-def _uses(task: DownstreamTask, use: str, unlabelled: str) -> Uses:
+def _uses(task: Task, use: str, unlabelled: str) -> Uses:
     rows = task.corpus.rows
     is_labelled, is_beyond = task.labelled(task.corpus.data, rows), task.beyond_the_head()
     return {

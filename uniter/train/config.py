@@ -15,34 +15,17 @@ from pydantic import (
 )
 
 from uniter.config import Location, Probability, Section
-from uniter.objectives import wra
+from uniter.loading import ModelSettings
+from uniter.objectives import OBJECTIVES
 from uniter.ops.precision import Precision
 from uniter.tasks.finetuning.fusion_head import FusionSettings
-from uniter.tasks.finetuning.task import TaskSettings
-from uniter.tasks.pretraining.source import Objective
+from uniter.tasks.pretraining.task import PRETRAINING_FORMATS, Pretraining
 from uniter.tasks.registry import task_settings
+from uniter.tasks.task import TaskSettings
 
 TOKENS_PER_PACK = 24_576
 
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
-
-
-class ModelSettings(Section):
-    preset: str = "base"
-    checkpoint: str | None = None
-    from_scratch: bool = False
-    tokenizer: str | None = None
-    dropout: Probability = 0.1
-    allow_other_detector: bool = False
-    new_projection: bool = False
-    new_head: bool = False
-    freeze_encoder: bool = False
-
-    @model_validator(mode="after")
-    def _one_start(self) -> Self:
-        if self.checkpoint and self.from_scratch:
-            raise ValueError("give either checkpoint or from_scratch, not both.")
-        return self
 
 
 class OptimizerSettings(Section):
@@ -65,13 +48,20 @@ class DataSettings(Section):
 class MixedDataSettings(DataSettings):
     features: Annotated[list[Location], OneOrMore, Field(min_length=1)]
     format: Literal["captions", "vcr"] = "captions"
-    mix: dict[Objective, NonNegativeFloat] = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1}
+    mix: dict[str, NonNegativeFloat] = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1}
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
+        known = [name for name, objective in OBJECTIVES.items() if not objective.host]
+        if unknown := [name for name in self.mix if name not in known]:
+            raise ValueError(f"mix has no objective {unknown[0]!r}. Use {', '.join(known)}.")
         if not any(self.mix.values()):
             raise ValueError("mix gives no objective a weight above 0.")
         return self
+
+    @property
+    def task(self) -> type[Pretraining]:
+        return PRETRAINING_FORMATS[self.format]
 
 
 class TrainConfig(Section):
@@ -114,7 +104,7 @@ class PretrainConfig(TrainConfig):
     kind = "pretrain"
 
     data: Annotated[dict[str, MixedDataSettings], Field(min_length=1)]
-    wra_weight: NonNegativeFloat = wra.WEIGHT
+    wra_weight: NonNegativeFloat = OBJECTIVES["wra"].weight
 
     def data_sets(self) -> Sequence[DataSettings]:
         return list(self.data.values())

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from uniter.data.corpus import open_corpus
+from uniter.data.corpus import Corpus
 from uniter.data.example_data import ExampleData
+from uniter.data.packing import Sharding
 from uniter.data.vectors import VectorColumn, vector_names
 from uniter.errors import UniterError
+from uniter.loading import load
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.labels import with_more_labels
 from uniter.tasks.finetuning.model import UniterForTask
-from uniter.tasks.finetuning.run import Finetuning
-from uniter.tasks.finetuning.task import TaskSettings
+from uniter.tasks.finetuning.plan import FinetuningPlan
 from uniter.tasks.registry import TASKS, trained_task
-from uniter.tasks.task import Sharding
+from uniter.tasks.task import TaskSettings
 from uniter.tasks.vqa import OFFICIAL_COUNT, VqaSettings
 from uniter.train.checks.quick import preflight
 from uniter.train.checks.texts import check_tokenizer, check_words
@@ -26,9 +27,7 @@ from uniter.train.config import FinetuneConfig
 from uniter.train.data_rules import FIRST, data_rules
 from uniter.train.engine import World
 from uniter.train.run import run_to_end
-from uniter.train.saved import scoring_sharding
-from uniter.train.splits import open_data, validation_corpus
-from uniter.train.start import build_model, load_start, room_for_wordpieces
+from uniter.train.splits import open_data, scoring_sharding, validation_corpus
 
 
 def finetune(config: FinetuneConfig) -> Path:
@@ -41,7 +40,7 @@ def finetune(config: FinetuneConfig) -> Path:
 
 def build_finetuning(
     config: FinetuneConfig, world: World, checked: ExampleData | None = None
-) -> tuple[UniterForTask, PreTrainedTokenizerBase | None, Finetuning]:
+) -> tuple[UniterForTask, PreTrainedTokenizerBase | None, FinetuningPlan]:
     """`checked` is the data, if it has been opened and checked already."""
     torch.manual_seed(config.seed)
     task_class, has_features = TASKS[config.task.name], bool(config.data.features)
@@ -52,21 +51,18 @@ def build_finetuning(
             "data.features is missing. Name a feature store, or set fusion.name to train on ready "
             "vectors."
         )
-    checkpoint, tokenizer = load_start(config.model, has_features)
-    findings = list(check_tokenizer(config.model, checkpoint, tokenizer)) if tokenizer else []
-    if tokenizer:
-        task_class.extend_tokenizer(tokenizer)
-    data = checked or open_data(config, config.data, tokenizer, task_class.required)
+    parts = load(config.model, has_features)
+    findings = list(check_tokenizer(parts))
+    parts = parts.with_task(task_class)
+    data = checked or open_data(config, config.data, parts.tokenizer, task_class.required)
     rows = task_class.training_rows(data, config.data.train_split)
-    checkpoint, settings = _with_head(checkpoint.without("region_classifier"), config, data, rows)
+    checkpoint, settings = _with_head(parts.checkpoint, config, data, rows)
     data.required = replace(data.required, vectors=checkpoint.config.vector_names)
-    model = build_model(
-        task_class.model_class, checkpoint, tokenizer, config.model, data.store.stores
-    )
+    model = replace(parts, checkpoint=checkpoint).build(data.store.stores)
 
-    room = room_for_wordpieces(model.config, task_class.required.texts_per_sequence)
+    room = task_class.max_wordpieces(model.config)
     sharding = Sharding(world.rank, world.size, config.tokens_per_pack)
-    corpus = open_corpus(data, rows, min(config.max_wordpieces, room))
+    corpus = Corpus(data, rows, min(config.max_wordpieces, room))
     held_out = validation_corpus(data, config.data, room)
     if not checked:
         findings += check_words(held_out, "validation") if held_out else []
@@ -74,7 +70,11 @@ def build_finetuning(
     scoring = scoring_sharding(world, config.tokens_per_pack)
     validation = task_class(settings, model.config, held_out, scoring) if held_out else None
     training = task_class(settings, model.config, corpus, sharding)
-    return model, tokenizer, Finetuning(training, validation, config.examples_per_step, config.seed)
+    return (
+        model,
+        parts.tokenizer,
+        FinetuningPlan(training, validation, config.examples_per_step, config.seed),
+    )
 
 
 def _with_head(
@@ -93,13 +93,13 @@ def _with_head(
         stored = checkpoint.fields.get("task") if keeps else None
         settings = task_class.with_defaults(settings, data, rows, stored or {})
     if keeps:
-        checkpoint = model_class.adapt(checkpoint)
+        checkpoint = task_class.adapt(checkpoint)
         settings = _with_structure_of(checkpoint, settings)
         known = checkpoint.config.labels
         if is_current and (new := task_class.new_labels(settings, data, rows, known)):
             checkpoint = with_more_labels(checkpoint, model_class, new)
     else:
-        checkpoint = model_class.adapt(checkpoint.without("fusion", *model_class.head_modules))
+        checkpoint = task_class.adapt(checkpoint.without("fusion", *model_class.head_modules))
         blank = {"task": None, "problem_type": None, "fusion": fusion}
         checkpoint = checkpoint.with_fields(
             **blank | task_class.new_head_fields(settings, data, rows)

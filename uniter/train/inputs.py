@@ -12,15 +12,14 @@ import xxhash
 
 from uniter.config import find_config
 from uniter.data.cache import LARGE, shared_table
-from uniter.data.example_table import ExampleTable
-from uniter.data.examples import canonical_split
+from uniter.data.examples import ExampleTable, canonical_split
 from uniter.data.image_keys import match_keys
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.files import read_json, sha256
+from uniter.loading.parts import ModelSettings, load_tokenizer, start_source
 from uniter.model.checkpoint import model_files
-from uniter.train.config import DataSettings, ModelSettings, TrainConfig
-from uniter.train.start import load_tokenizer, start_source
+from uniter.train.config import DataSettings, TrainConfig
 
 
 def identify_inputs(config: TrainConfig) -> dict[str, str]:

@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from uniter.errors import UniterError
 from uniter.files import atomic
-from uniter.tasks.task import Step
+from uniter.tasks.steps import Step
 from uniter.train.checkpoints import Progress
 from uniter.train.engine import StepReport, World
 

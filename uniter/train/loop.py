@@ -14,7 +14,7 @@ from uniter.batch import to_device
 from uniter.data.prefetch import prefetch
 from uniter.errors import Stopped
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.task import Step, Task
+from uniter.tasks.steps import Step, TrainingPlan
 from uniter.train import signals
 from uniter.train.checkpoints import BestModel, Checkpoints, Progress, Saver
 from uniter.train.config import TrainConfig
@@ -47,7 +47,7 @@ def take_steps(
     world: World,
     model: UniterPreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
-    task: Task,
+    task: TrainingPlan,
 ) -> Iterator[Step]:
     """Do the work of `train`, and yield each step once it has been taken."""
     output, saver = Output(config), Saver(model, tokenizer)
@@ -69,7 +69,7 @@ def take_steps(
 @dataclass
 class _Loop:
     config: TrainConfig
-    task: Task
+    task: TrainingPlan
     engine: Engine
     checkpoints: Checkpoints
     best: BestModel
@@ -155,7 +155,7 @@ def _start_engine(
     config: TrainConfig,
     world: World,
     model: UniterPreTrainedModel,
-    task: Task,
+    task: TrainingPlan,
     output: Output,
     state: TrainingState | None,
 ) -> Engine:

@@ -4,12 +4,16 @@ import logging
 
 from transformers import PreTrainedTokenizerBase
 
-from uniter.data.corpus import Corpus, open_corpus
-from uniter.data.example_data import ExampleData, RequiredColumns
+from uniter.data.corpus import Corpus
+from uniter.data.dataset import RequiredColumns
+from uniter.data.example_data import ExampleData
 from uniter.data.examples import canonical_split
+from uniter.data.packing import Sharding
 from uniter.errors import UniterError
-from uniter.train.config import DataSettings, TrainConfig
+from uniter.tasks.steps import CPU_TOKENS_PER_PACK
+from uniter.train.config import TOKENS_PER_PACK, DataSettings, TrainConfig
 from uniter.train.data_rules import FIRST, data_rules
+from uniter.train.engine import World
 
 logger = logging.getLogger(__name__)
 
@@ -40,4 +44,9 @@ def validation_corpus(data: ExampleData, settings: DataSettings, room: int) -> C
             f"The split {split} of {data} is both trained and validated on. "
             "Name another validation_split, or null."
         )
-    return open_corpus(data, data.rows(split), room)
+    return Corpus(data, data.rows(split), room)
+
+
+def scoring_sharding(world: World, max_tokens: int = TOKENS_PER_PACK) -> Sharding:
+    tokens = min(max_tokens, CPU_TOKENS_PER_PACK) if world.device.type == "cpu" else max_tokens
+    return Sharding(world.rank, world.size, tokens)

@@ -1,9 +1,9 @@
 import pytest
+from transformers import AutoTokenizer
 
 from tests.extract.conftest import fp32, grid, resnet_weights  # noqa: F401
 from uniter import Predictor, UniterConfig, UniterForPreTraining, UniterProcessor
 from uniter.data.store import FeatureStore
-from uniter.train.start import open_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -22,7 +22,7 @@ def untrained(problems):
     """A pretraining model with room for 30 wordpieces."""
 
     def untrained(feature_size=9, tokenizer=None, **options):
-        tokenizer = tokenizer or open_tokenizer(problems.folder / "tokenizer")
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(problems.folder / "tokenizer")
         config = UniterConfig(
             vocab_size=len(tokenizer),
             feature_size=feature_size,

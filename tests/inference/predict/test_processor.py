@@ -12,8 +12,7 @@ from uniter.data.store import FeatureStore, Regions
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, SuppliedBoxes, extract
 from uniter.files import read_json, write_json
-from uniter.train.evaluate import evaluate
-from uniter.train.saved import SavedModel
+from uniter.train.evaluate import evaluate, open_evaluation
 
 
 @pytest.fixture
@@ -32,20 +31,22 @@ def changed(album, tmp_path):
 def test_photos_give_the_inputs_and_answers_of_evaluation_on_the_store(album, predictor, tmp_path):
     photos, texts = [album.photos / row[0] for row in album.rows], [row[1] for row in album.rows]
     inputs = predictor.processor(images=photos, text=texts)
-    saved = SavedModel(album.model, album.examples, album.features, "train", precision="fp32")
-    order = saved.corpus.rows.argsort()
+    saved = open_evaluation(album.model, album.examples, album.features, "train", precision="fp32")
+    order = saved.task.corpus.rows.argsort()
     sequences = saved.task.sequences(order)
     assert inputs.input_ids[inputs.attention_mask.bool()].tolist() == sequences.input_ids.tolist()
     assert (inputs.input_ids == predictor.processor.tokenizer.sep_token_id).sum() == len(texts)
     for name in ("features", "boxes"):
-        stored = np.stack(saved.corpus.store.views(name, sequences.images.ravel()))
+        stored = np.stack(saved.task.corpus.store.views(name, sequences.images.ravel()))
         assert np.array_equal(inputs[f"region_{name}"], stored)
 
     evaluate(album.model, album.examples, album.features, "train", out=tmp_path, precision="fp32")
     found = predictor.batch([{"image": i, "text": t} for i, t in zip(photos, texts, strict=True)])
     expected = [row["answer"] for row in read_json(tmp_path / "submission.json")]
     assert [best["answer"] for best, *_ in found] == expected
-    logits = torch.tensor(saved.task.sweep(saved.runner, saved.task.sequences, 12)[order, 0])
+    logits = torch.tensor(
+        saved.task.sweep(saved.world.runner(saved.model), saved.task.sequences, 12)[order, 0]
+    )
     assert predictor.model(**inputs).logits.argmax(1).tolist() == logits.tolist()
 
 

@@ -15,7 +15,7 @@ from uniter.cli.main import main
 from uniter.data.store import FeatureStore, Regions
 from uniter.errors import UniterError
 from uniter.inference.table import predict_table
-from uniter.train.saved import SavedModel
+from uniter.train.evaluate import open_evaluation
 
 CASES = {
     "vqa": ["vqa"],
@@ -84,9 +84,11 @@ def test_predictions_are_those_of_evaluation(case, trained, problems, same, tmp_
             example["vectors"] = {name: row[name] for name in names}
     predictions = predictor.batch(examples)
 
-    saved = SavedModel(model, problems.folder / task, features, precision="fp32")
-    first = saved.corpus.rows.argsort()[: len(rows)]
-    outputs = saved.task.sweep(saved.runner, lambda n: saved.task.sequences(first[n]), len(rows))
+    saved = open_evaluation(model, problems.folder / task, features, precision="fp32")
+    first = saved.task.corpus.rows.argsort()[: len(rows)]
+    outputs = saved.task.sweep(
+        saved.world.runner(saved.model), lambda n: saved.task.sequences(first[n]), len(rows)
+    )
     for prediction, output in zip(predictions, outputs, strict=True):
         assert_as_evaluated(task, prediction, output, saved.model.config.labels)
         scores = [answer.get("score", 0) for answer in prediction]

@@ -1,6 +1,7 @@
 """Several feature stores of one detector, read as one."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -12,7 +13,7 @@ NO_FEATURES = Manifest(detector={}, feature_size=0, num_classes=0)
 
 
 class StoreUnion:
-    """The rows of the first store, then those of the second, and so on.
+    """A `RegionStore` with the rows of the first store, then those of the second, and so on.
 
     Attributes:
         manifest: that of a store without soft labels, if there is one.
@@ -32,6 +33,14 @@ class StoreUnion:
     def __str__(self) -> str:
         return " and ".join(str(store.folder) for store in self.stores)
 
+    @cached_property
+    def sizes(self) -> np.ndarray:
+        return np.concatenate([store.sizes for store in self.stores])
+
+    def key(self, row: int) -> str:
+        owner = int(self.starts.searchsorted(row, side="right")) - 1
+        return self.stores[owner].keys[row - int(self.starts[owner])].as_py()
+
     def views(self, name: str, rows: np.ndarray) -> list[np.ndarray]:
         owners = (np.searchsorted(self.starts, rows, side="right") - 1).astype(int)
         parts = [
@@ -41,20 +50,25 @@ class StoreUnion:
         return [next(parts[owner]) for owner in owners.tolist()]
 
 
-def check_same_detector(stores: Sequence[FeatureStore]) -> None:
+def check_same_detector(stores: Sequence[FeatureStore]) -> FeatureStore:
+    """Refuse stores of different detectors. Return one with soft labels, if any has them."""
     richest = max(stores, key=lambda store: store.manifest.num_classes)
     for store in stores:
-        ours, theirs = richest.manifest, store.manifest
-        same = (ours.detector, ours.feature_size) == (theirs.detector, theirs.feature_size)
-        if not same or theirs.num_classes not in (0, ours.num_classes):
+        if not is_same_detector(richest.manifest, store.manifest):
             raise UniterError(
-                f"{describe(richest)}, but {describe(store)}. Extract both with the same detector."
+                f"{richest.folder} holds {describe_features(richest.manifest)}, but {store.folder} "
+                f"holds {describe_features(store.manifest)}. Extract both with the same detector."
             )
+    return richest
 
 
-def describe(store: FeatureStore) -> str:
-    manifest = store.manifest
-    return (
-        f"{store.folder} holds features {manifest.feature_size} wide with "
-        f"{manifest.num_classes} classes, from the detector {manifest.detector}"
-    )
+def is_same_detector(first: Manifest, second: Manifest, by_shape_only: bool = False) -> bool:
+    """Tell whether two kinds of features mean the same. Either may lack the soft labels."""
+    classes = {first.num_classes, second.num_classes} - {0}
+    is_same_shape = first.feature_size == second.feature_size and len(classes) < 2
+    return is_same_shape and (by_shape_only or first.detector == second.detector)
+
+
+def describe_features(manifest: Manifest) -> str:
+    classes = f" with {manifest.num_classes} classes" if manifest.num_classes else ""
+    return f"features {manifest.feature_size} wide{classes}, from the detector {manifest.detector}"

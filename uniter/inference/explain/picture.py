@@ -11,9 +11,9 @@ from matplotlib.patches import Rectangle
 from matplotlib.patheffects import withStroke
 from PIL import Image
 
+from uniter.inference.canvas import FAINT, INK, MARGIN, SOFT, STYLE, WIDTH, Canvas, one_line, wrap
 from uniter.inference.explain.scene import Box
 from uniter.inference.explain.view import Bar, View
-from uniter.inference.sheet import FAINT, INK, MARGIN, SOFT, STYLE, WIDTH, Sheet, one_line, wrap
 
 logger = logging.getLogger(__name__)
 
@@ -38,26 +38,26 @@ def draw_picture(view: View, path: Path) -> None:
 
 @rc_context(STYLE)
 def _draw(view: View, path: Path) -> None:
-    sheet, text = Sheet(), one_line(view.explanation.text, MOST_CHARACTERS)
+    canvas, text = Canvas(), one_line(view.explanation.text, MOST_CHARACTERS)
     size = 17 if len(text) < 140 else 12
     y = MARGIN
     for line in wrap(text, WIDTH, size, "bold"):
-        sheet.text(MARGIN, y, line, size, weight="bold")
+        canvas.text(MARGIN, y, line, size, weight="bold")
         y += size / 52
-    sheet.text(MARGIN, y + 0.02, view.facts, 10, SOFT)
+    canvas.text(MARGIN, y + 0.02, view.facts, 10, SOFT)
     y += 0.4
 
     aspect = view.scene.image.width / view.scene.image.height
     width = min(PHOTO_WIDTH, PHOTO_HEIGHT * aspect)
-    _overview(_photo(sheet, MARGIN, y, width, view.scene.image), view)
+    _overview(_photo(canvas, MARGIN, y, width, view.scene.image), view)
     below, left = y, MARGIN + width + 0.4
     for heading, bars in list(view.charts.items())[:MOST_CHARTS]:
-        below = _chart(sheet, left, below, heading, bars)
+        below = _chart(canvas, left, below, heading, bars)
     if len(view.charts) > MOST_CHARTS:
-        sheet.text(left, below, f"and {len(view.charts) - MOST_CHARTS} more", 9, SOFT)
-    y = _gallery(sheet, max(below, y + width / aspect) + 0.3, view, aspect)
-    sheet.text(MARGIN, y, LEGEND, 9, SOFT)
-    sheet.save(path, y + 0.15)
+        canvas.text(left, below, f"and {len(view.charts) - MOST_CHARTS} more", 9, SOFT)
+    y = _gallery(canvas, max(below, y + width / aspect) + 0.3, view, aspect)
+    canvas.text(MARGIN, y, LEGEND, 9, SOFT)
+    canvas.save(path, y + 0.15)
 
 
 def _overview(axes: Axes, view: View) -> None:
@@ -70,49 +70,49 @@ def _overview(axes: Axes, view: View) -> None:
         label.set(color="white", weight="bold", path_effects=[HALO])
 
 
-def _chart(sheet: Sheet, x: float, y: float, heading: str, bars: list[Bar]) -> float:
+def _chart(canvas: Canvas, x: float, y: float, heading: str, bars: list[Bar]) -> float:
     """Returns where it ends."""
     width = min(MARGIN + WIDTH - x, 5.5)
     rest = f" (first {MOST_BARS} of {len(bars):,})" * (len(bars) > MOST_BARS)
-    sheet.heading(x, y, heading + rest)
+    canvas.heading(x, y, heading + rest)
     y += 0.27
     for label, score in bars[:MOST_BARS]:
         weight = "bold" if score is None else "normal"
         for line in wrap(one_line(label, 200), width - 0.6, 11, weight):
-            sheet.text(x, y, line, 11, weight=weight)
+            canvas.text(x, y, line, 11, weight=weight)
             y += 0.2
         if score is not None:
-            sheet.text(x + width, y - 0.2, f"{score:.3f}", 11, ha="right")
-            sheet.block(x, y, width, 0.06, FAINT)
-            sheet.block(x, y, width * score, 0.06, BAR)
+            canvas.text(x + width, y - 0.2, f"{score:.3f}", 11, ha="right")
+            canvas.block(x, y, width, 0.06, FAINT)
+            canvas.block(x, y, width * score, 0.06, BAR)
         y += 0.16
     return y + 0.16
 
 
-def _gallery(sheet: Sheet, y: float, view: View, aspect: float) -> float:
+def _gallery(canvas: Canvas, y: float, view: View, aspect: float) -> float:
     """Returns where it ends."""
     spots = [view.spots[number] for number in view.gallery[:MOST_WORDS]]
     rest = f" (first {MOST_WORDS} of {len(view.gallery)})" * (len(view.gallery) > MOST_WORDS)
-    sheet.heading(MARGIN, y, "Where each word goes" + rest)
+    canvas.heading(MARGIN, y, "Where each word goes" + rest)
     y += 0.28
     rows, columns = _grid(len(spots), aspect)
     pitch = (WIDTH + GAP) / columns
     width = min(pitch - GAP, PHOTO_HEIGHT * aspect)
     height = width / aspect
     # Not `thumbnail`, which rounds the short side of a sliver down to no pixels.
-    size = sheet.pixels(width), sheet.pixels(height)
+    size = canvas.pixels(width), canvas.pixels(height)
     small = view.scene.image.resize(size, reducing_gap=2).convert("RGBA")
     for place, spot in enumerate(spots):
         left = MARGIN + place % columns * pitch
         top = y + place // columns * (height + LABEL_HEIGHT + GAP)
         lit = Image.alpha_composite(small, spot.shade.resize(size, Image.Resampling.BILINEAR))
-        axes = _photo(sheet, left, top, width, lit, view.scene.image.size)
+        axes = _photo(canvas, left, top, width, lit, view.scene.image.size)
         for rank, (box, _) in enumerate(spot.outlines):
             _outline(axes, box, WORD, 0.7 if rank else 1.6)
         label = one_line(spot.word.text, max(int((pitch - GAP - 0.35) * 10), 4))
-        sheet.text(left, top + height + 0.06, label, 11, weight="bold")
+        canvas.text(left, top + height + 0.06, label, 11, weight="bold")
         right = left + pitch - GAP
-        sheet.text(right, top + height + 0.08, f"{spot.similarity:.2f}", 9, SOFT, ha="right")
+        canvas.text(right, top + height + 0.08, f"{spot.similarity:.2f}", 9, SOFT, ha="right")
     return y + rows * (height + LABEL_HEIGHT + GAP)
 
 
@@ -125,7 +125,7 @@ def _grid(count: int, aspect: float) -> tuple[int, int]:
 
 
 def _photo(
-    sheet: Sheet,
+    canvas: Canvas,
     x: float,
     y: float,
     width: float,
@@ -134,7 +134,7 @@ def _photo(
 ) -> Axes:
     """`size` is that of the scene, in whose pixels the axes count."""
     across, down = size or image.size
-    axes = sheet.axes(x, y, width, width * down / across)
+    axes = canvas.axes(x, y, width, width * down / across)
     axes.imshow(image, extent=(0, across, down, 0), aspect="auto")
     axes.set_axis_off()
     return axes

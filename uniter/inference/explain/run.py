@@ -14,15 +14,13 @@ from uniter.batch import PackedBatch
 from uniter.data.sequences import Sequences
 from uniter.data.store import Regions
 from uniter.errors import UniterError
-from uniter.extract.images import Photo, decode_reduced
+from uniter.extract.decode import Photo, decode_reduced
 from uniter.inference.explain.explanation import Explanation
 from uniter.inference.explain.words import find_words
 from uniter.inference.predictor import TOP, Predictor
 from uniter.inference.processor import Images
-from uniter.inference.recombination import example_batches
 from uniter.objectives import wra
-from uniter.tasks.finetuning.predictions import Prediction
-from uniter.tasks.vcr import CHOICES
+from uniter.tasks.task import example_batches
 
 # POT's default stops short of the optimum on the largest problems.
 MAX_PIVOTS = 100_000_000
@@ -58,10 +56,7 @@ def explain(
     [batch] = example_batches(task, example, model.device)
 
     ids = np.split(sequences.input_ids, sequences.text_lengths.cumsum()[:-1])
-    if predictor.task == "vcr":
-        shown = [_best_candidate(answers, more.get("rationale_choices"))]
-    else:
-        shown = [number for number, own in enumerate(ids) if np.array_equal(own, ids[0])]
+    shown = task.explained_sequences(sequences, answers)
     is_joint = not (getattr(model, "fusion", None) and model.fusion.encoding == "separate")
     costs = _costs(model, batch, shown, is_joint)
     plans = [ot.emd([], [], cost, numItermax=MAX_PIVOTS) for cost in costs]
@@ -88,14 +83,6 @@ def explain(
         photos=_photos(sources[: owners.max() + 1], photos),
         is_joint=is_joint,
     )
-
-
-def _best_candidate(answers: Prediction, rationales: Sequence[str] | None) -> int:
-    """Its place in VCR's `CANDIDATES`."""
-    best = answers[0]
-    if rationales is None:
-        return best["choice"]
-    return CHOICES * (1 + best["choice"]) + rationales.index(best["rationale"])
 
 
 def _costs(model: Any, batch: PackedBatch, shown: list[int], is_joint: bool) -> list[np.ndarray]:

@@ -20,11 +20,11 @@ from uniter.data.cache import entry_name
 from uniter.data.store import FeatureStore, Manifest, StoreWriter
 from uniter.data.store.format import MANIFEST
 from uniter.errors import UniterError
-from uniter.extract.images import FORMATS, decode_reduced
-from uniter.extract.loading import batch_by_shape, load_images
+from uniter.extract.decode import FORMATS, decode_reduced
+from uniter.extract.loop import find_regions
 from uniter.extract.pillow_limits import raised_limits
 from uniter.extract.sources import SourceFile
-from uniter.inference.regions import BATCH_SIZE, RegionFinder
+from uniter.inference.regions import RegionFinder
 from uniter.inference.search.index import Index, Memo, lacking, places_in
 from uniter.inference.search.listing import Listing
 
@@ -39,7 +39,7 @@ class FolderFeatures:
                 "This model was trained on boxes that were supplied, not detected. Search a store "
                 "from `uniter extract --boxes`, or let the detector find some: --num-boxes 10-100."
             )
-        self._rule, identity = rule, _identity(finder)
+        self._rule, identity = rule, finder.identity
         name = entry_name(sorted(identity.items()), asdict(rule))
         self._folder = index.folder / f"features-{name[:16]}"
         # A search has no use for soft labels, which are a third of a store.
@@ -91,21 +91,9 @@ class FolderFeatures:
         if not files:
             return
         detector = self._finder.detector
-        loaded = load_images(files, detector.resize, fail)
-        shown = tqdm(loaded, "Extracting", len(files), unit=" photos", delay=1)
-        for batch in batch_by_shape(shown, BATCH_SIZE):
-            for key, regions in zip(batch, detector(list(batch.values()), self._rule), strict=True):
-                writer.add(key, regions)
-
-
-def _identity(finder: RegionFinder) -> dict[str, Any]:
-    """The detector's, which loads only if the finder would accept one that is not the model's."""
-    config = finder.config
-    try:
-        finder.check("", {}, config.feature_size)
-    except UniterError:
-        return config.detector or {}
-    return finder.fields["detector"] or finder.detector.identity
+        found = find_regions(detector, files, lambda file: file.read(), self._rule, on_error=fail)
+        for file, regions in tqdm(found, "Extracting", len(files), unit=" photos", delay=1):
+            writer.add(file.key, regions)
 
 
 def _hash(listing: Listing, numbers: np.ndarray) -> Iterator[tuple[int, int]]:

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 from pathlib import Path
 
-from uniter.data.store.photos import file_stamp
-from uniter.extract.images import SUFFIXES
+from uniter.data.store.format import file_stamp
+from uniter.extract.decode import SUFFIXES
 from uniter.inference.search.search import check_size
 
 ENDINGS = tuple(suffix.encode() for suffix in SUFFIXES)

@@ -40,7 +40,7 @@ class PhotoSearch(Search):
         store = self._store = FeatureStore(self.collection)
         check_size(len(store), self.collection)
         manifest = store.manifest
-        self._finder.check(f"{store.folder} holds", manifest.detector, manifest.feature_size)
+        self._finder.check(f"{store.folder} holds", manifest)
         self._store_rows: np.ndarray = np.arange(len(store))
         self._name = lambda item: store.keys[item].as_py()
         return []

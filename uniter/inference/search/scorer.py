@@ -10,7 +10,7 @@ import xxhash
 
 from uniter.errors import UniterError
 from uniter.inference.predictor import Predictor
-from uniter.tasks.registry import PRETRAINING
+from uniter.tasks.registry import find_task
 
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 64, 512
 
@@ -20,8 +20,8 @@ class Scorer:
 
     def __init__(self, predictor: Predictor) -> None:
         self.model: Any = predictor.model
-        self.processor, self._is_pretrained = predictor.processor, predictor.task == PRETRAINING
-        if not (self._is_pretrained or predictor.task == "retrieval"):
+        self.processor = predictor.processor
+        if not find_task(predictor.task).ranks_pairs:
             raise UniterError(
                 f"This model was finetuned for {predictor.task}, and cannot search. "
                 "Give a retrieval model or a pretrained one."
@@ -31,7 +31,7 @@ class Scorer:
                 f"This model needs the ready vector {names[0]!r}, which a search does not have. "
                 "Give one that reads only text and regions."
             )
-        self.can_embed = not self._is_pretrained and self.model.is_contrastive
+        self.can_embed = self.model.is_contrastive
         self.batch_size = CPU_BATCH_SIZE if self.model.device.type == "cpu" else GPU_BATCH_SIZE
 
     @cached_property
@@ -55,8 +55,7 @@ class Scorer:
     @torch.inference_mode()
     def scores(self, **sides: Any) -> np.ndarray:
         """[pairs]: the logits by which `uniter evaluate` ranks them."""
-        logits = self.model(**self._inputs(sides)).logits
-        return _finite(logits["itm"][:, 1] if self._is_pretrained else logits[:, 0])
+        return _finite(self.model.match_logits(**self._inputs(sides)))
 
     def _inputs(self, sides: dict[str, Any]) -> Any:
         return self.processor(**sides).to(self.model.device)

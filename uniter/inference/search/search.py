@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from uniter.data.memory import listed
 from uniter.errors import UniterError
-from uniter.inference.given import listed
 from uniter.inference.predictor import TOP, Predictor
 from uniter.inference.search.index import Index, Memo
 from uniter.inference.search.scorer import Scorer

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers.utils import ModelOutput, can_return_tuple
 
 from uniter.batch import Layout, PackedBatch, Vectors
+from uniter.data.packing import Pack
 from uniter.errors import UniterError
 from uniter.fusion import Input
 from uniter.fusion.inputs import take_rows
@@ -17,7 +18,6 @@ from uniter.model.loading import UniterPreTrainedModel
 from uniter.model.padding import PaddedInputs
 from uniter.model.uniter import UniterModel
 from uniter.tasks.finetuning.fusion_head import FusionHead, Link, masked_mean
-from uniter.tasks.task import Pack
 
 # A vector [B, d] for each example; or sequences [B, T, d], with a mask [B, T] if they are padded.
 GivenVectors = dict[str, Tensor | tuple[Tensor, Tensor]]

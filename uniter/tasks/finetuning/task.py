@@ -4,76 +4,43 @@ import logging
 from collections.abc import Callable, Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from torch import Tensor
-from transformers import PreTrainedTokenizerBase
 
-from uniter.config import Section
-from uniter.data.corpus import Corpus
-from uniter.data.example_data import ExampleData, RequiredColumns
+from uniter.data.example_data import ExampleData
+from uniter.data.packing import GlobalBatch
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
-from uniter.model.config import UniterConfig
+from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction
-from uniter.tasks.packer import GlobalBatch, Packer
-from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Sharding, Step
+from uniter.tasks.steps import SWEEP_SEQUENCES, Packer, Runner, Step
+from uniter.tasks.task import Result, Task
 
 logger = logging.getLogger(__name__)
 
-# Given a folder, writes the predictions there and returns the file.
-Submission = Callable[[Path], Path]
 
-
-class TaskSettings(Section):
-    """`metric` picks the best checkpoint. The default is the task's own."""
-
-    name: str
-    metric: str | None = None
-
-
-class Result(NamedTuple):
-    """`scores` is empty for a split without labels."""
-
-    scores: dict[str, float]
-    write: Submission
-
-
-class DownstreamTask:
-    """A task on one corpus. A subclass defines `labels`, `scores` and `write`.
+class DownstreamTask(Task):
+    """A task that a model is finetuned for. A subclass defines `labels`, `scores` and `write`.
 
     Attributes:
-        label_column: null where an example has no label. None if examples need none.
         metrics: those that may pick the best checkpoint, the default first, with 1 where higher is
             better and -1 where lower is.
         needs_encoder: whether ready vectors alone cannot do the task.
-        has_fixed_outputs: whether a logit means the same for every image.
         structure: the settings that decide the head's shape.
-        optional_texts: the columns of `needs` that `predict` can do without.
-        keeps_masks: whether "[MASK]" in a text given to `predict` is the mask token.
     """
 
-    Settings: ClassVar[type[TaskSettings]] = TaskSettings
     model_class: ClassVar[type[UniterForTask]]
-    required: ClassVar[RequiredColumns] = RequiredColumns()
-    label_column: ClassVar[str | None]
     metrics: ClassVar[dict[str, int]] = {"accuracy": 1}
     needs_encoder: ClassVar[bool] = False
-    has_fixed_outputs: ClassVar[bool] = True
     structure: ClassVar[tuple[str, ...]] = ()
-    optional_texts: ClassVar[tuple[str, ...]] = ()
-    keeps_masks: ClassVar[bool] = False
-
-    def __init__(
-        self, settings: Any, config: UniterConfig, corpus: Corpus, sharding: Sharding
-    ) -> None:
-        self.settings, self.config, self.corpus, self.sharding = settings, config, corpus, sharding
 
     @classmethod
-    def extend_tokenizer(cls, tokenizer: PreTrainedTokenizerBase) -> None:
-        """Add the task's own tokens, if it has any."""
+    def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
+        # Without MRC's head, a store may have any number of classes.
+        return cls.model_class.adapt(checkpoint).without("region_classifier")
 
     @classmethod
     def with_defaults(
@@ -95,13 +62,6 @@ class DownstreamTask:
         return {}
 
     @classmethod
-    def labelled(cls, data: ExampleData, rows: np.ndarray) -> np.ndarray:
-        """[rows], true where there is a label."""
-        if cls.label_column is None:
-            return np.ones(len(rows), bool)
-        return np.asarray(data.column(cls.label_column, rows).is_valid())
-
-    @classmethod
     def training_rows(cls, data: ExampleData, splits: list[str]) -> np.ndarray:
         rows = data.rows(splits)
         labelled = cls.labelled(data, rows)
@@ -113,11 +73,6 @@ class DownstreamTask:
         if not labelled.all():
             logger.warning("%d training examples have no label and are left out", (~labelled).sum())
         return rows[labelled]
-
-    def sequences(self, examples: np.ndarray) -> Sequences:
-        """As many for each example as for the others."""
-        corpus = self.corpus
-        return Sequences.of(corpus, corpus.text(examples), corpus.images[examples])
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
         """[examples, ...], as the model's `losses` takes them."""
@@ -134,7 +89,6 @@ class DownstreamTask:
     def predict(
         self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
     ) -> list[Prediction]:
-        """At most `top` answers for each example. `inputs` are their `sequences`, padded."""
         outputs = model.summarise(model(**inputs).logits).reshape(len(examples), -1)
         return self.answers(examples, outputs.cpu(), top)
 
@@ -145,10 +99,6 @@ class DownstreamTask:
     def label_sets(self, examples: np.ndarray) -> list[list[str]]:
         """For analyses that go by label: the labels of each of these labelled examples."""
         return [["all"]] * len(examples)
-
-    def beyond_the_head(self) -> np.ndarray:
-        """Return [examples], true where the model has no output for what an example's label is."""
-        return np.zeros(len(self.corpus), bool)
 
     def begin(self, examples_per_step: int) -> None:
         """Called before training, for a task whose steps need more than one kind of pack."""
@@ -173,7 +123,6 @@ class DownstreamTask:
         return self
 
     def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
-        """`scratch` is a folder where a long evaluation may keep its progress."""
         examples = self.corpus.rows.argsort()
         outputs = self.sweep(runner, self.sequences, len(self.corpus))[examples]
         known = self.labelled(self.corpus.data, self.corpus.rows[examples])
@@ -216,9 +165,6 @@ class DownstreamTask:
                 )
             order = found["example"].argsort()
             yield found["example"][order], found["output"][order]
-
-    def values(self, column: str, examples: np.ndarray) -> list[Any]:
-        return self.corpus.data.column(column, self.corpus.rows[examples]).to_pylist()
 
     @cached_property
     def label_names(self) -> list[str]:

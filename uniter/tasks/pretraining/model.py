@@ -10,25 +10,15 @@ from transformers import AutoModelForPreTraining
 from transformers import initialization as init
 from transformers.utils import ModelOutput, can_return_tuple
 
+from uniter.data.packing import Pack, Targets
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.model.padding import PaddedInputs, check_shape
 from uniter.model.uniter import UniterModel
-from uniter.objectives import itm, mlm, mrc, mrfr, wra
-from uniter.tasks.task import Pack, Targets
+from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES, mlm, mrm
 
 NOT_MASKED = -100
-
-LOSSES = {
-    "mlm": mlm.loss,
-    "mrfr": mrfr.loss,
-    "mrc": mrc.hard_loss,
-    "mrc_kl": mrc.kl_loss,
-    "itm": itm.loss,
-    "wra": wra.loss,
-}
-CORRECT = {"mlm": mlm.correct, "mrc": mrc.correct, "mrc_kl": mrc.correct, "itm": itm.correct}
 
 
 @dataclass
@@ -50,7 +40,14 @@ class PreTrainingOutput(ModelOutput):
 
 
 class UniterForPreTraining(UniterPreTrainedModel):
-    """Heads have the names that they have in the original's checkpoints."""
+    """The encoder with a head for each objective, named as in the original's checkpoints.
+
+    Attributes:
+        objectives: the paper's, and those of `config.task["objectives"]` that this program has.
+            The head of one that it lacks is reported as unused.
+    """
+
+    is_contrastive = False
 
     _tied_weights_keys = {
         "cls.predictions.decoder.weight": "uniter.embeddings.word_embeddings.weight",
@@ -60,20 +57,24 @@ class UniterForPreTraining(UniterPreTrainedModel):
     def __init__(self, config: UniterConfig) -> None:
         super().__init__(config)
         self.uniter = UniterModel(config)
-        self.cls = nn.ModuleDict({"predictions": mlm.MlmHead(config)})
-        self.feat_regress = mrfr.MrfrHead(config)
-        self.region_classifier = mrc.MrcHead(config)
-        self.itm_output = nn.Linear(config.hidden_size, 2)
+        names = {*PAPER_OBJECTIVES, *(config.task or {}).get("objectives", ())}
+        self.objectives = {name: OBJECTIVES[name] for name in OBJECTIVES if name in names}
+        for objective in self.objectives.values():
+            if objective.head and objective.head not in self._modules:
+                self.add_module(objective.head, objective.build_head(config))
         self.post_init()
 
     def _init_weights(self, module: nn.Module) -> None:
         super()._init_weights(module)
-        if isinstance(module, mlm.MlmHead | mrfr.MrfrHead):
+        if isinstance(module, mlm.MlmHead | mrm.MrfrHead):
             init.zeros_(module.bias)
 
     def resize_token_embeddings(self, *args: Any, **kwargs: Any) -> nn.Embedding:
         """transformers knows of the tied decoder, but not of the bias beside it."""
-        words, head = super().resize_token_embeddings(*args, **kwargs), self.cls["predictions"]
+        words, head = (
+            super().resize_token_embeddings(*args, **kwargs),
+            self.get_submodule("cls.predictions"),
+        )
         assert isinstance(head, mlm.MlmHead)
         head.decoder.out_features = len(words.weight)
         head.bias = nn.Parameter(F.pad(head.bias.detach(), (0, len(words.weight) - len(head.bias))))
@@ -111,67 +112,52 @@ class UniterForPreTraining(UniterPreTrainedModel):
         logits = self._predict_from(states, pack)
         losses = {
             name: total / max(len(targets[name].rows), 1)
-            for name, total in _summed_losses(logits, targets).items()
+            for name, total in self._summed_losses(logits, targets).items()
         }
-        weighted = [loss * wra.WEIGHT if name == "wra" else loss for name, loss in losses.items()]
-        logits.setdefault("itm", self.itm_output(encoded.pooler_output).float())
+        weighted = [loss * self.objectives[name].weight for name, loss in losses.items()]
+        logits.setdefault("itm", self.get_submodule("itm_output")(encoded.pooler_output).float())
         total = torch.stack(weighted).sum() if weighted else None
         return PreTrainingOutput(total, losses, logits, **encoded)
 
+    def match_logits(self, **inputs: Any) -> Tensor:
+        """Return [B], the logits by which a search ranks these pairs."""
+        return self(**inputs).logits["itm"][:, 1]
+
     def pack_losses(self, pack: Pack) -> dict[str, Tensor]:
-        return _summed_losses(self._predict(pack), pack.targets)
+        return self._summed_losses(self._predict(pack), pack.targets)
 
     def pack_outputs(self, pack: Pack) -> dict[str, Tensor]:
-        outputs: dict[str, Tensor] = {}
-        for name, prediction in self._predict(pack).items():
-            target = pack.targets[name]
-            rows = {"loss": LOSSES[name](prediction, target.labels)}
-            if name == "wra":
-                rows |= {"distance": prediction, "match": target.labels}
-            elif name == "mrfr":
-                rows["correct"] = mrfr.correct(prediction, target.rows, pack.batch)
-            else:
-                rows["correct"] = CORRECT[name](prediction, target.labels)
-            outputs |= {f"{name}/{key}": values[target.real] for key, values in rows.items()}
+        outputs = {}
+        for name, predictions in self._predict(pack).items():
+            objective, targets = self.objectives[name], pack.targets[name]
+            outcomes = objective.outcomes(predictions, targets, pack.batch)
+            outputs[f"{name}/outcomes"] = outcomes[targets.real]
+            outputs[f"{name}/loss"] = objective.loss(predictions, targets.labels)[targets.real]
         return outputs
 
     def _predict(self, pack: Pack) -> dict[str, Tensor]:
-        (name, target), *others = pack.targets.items()
-        if others or name == "wra":
+        (name, targets), *others = pack.targets.items()
+        if others or self.objectives[name].reads_all_states:
             return self._predict_from(self.uniter.encode(pack.batch), pack)
-        return {name: self._head(name, self.uniter.encode(pack.batch, target.rows))}
+        # The last layer then finishes only the rows that the head reads.
+        states = self.uniter.encode(pack.batch, targets.rows)
+        return {name: self.objectives[name].predict(self, states, pack.batch.layout).float()}
 
     def _predict_from(self, states: Tensor, pack: Pack) -> dict[str, Tensor]:
-        encoder = self.uniter.encoder
+        predictions = {}
+        for name, targets in pack.targets.items():
+            objective = self.objectives[name]
+            rows = states if objective.reads_all_states else states.index_select(0, targets.rows)
+            predictions[name] = objective.predict(self, rows, pack.batch.layout).float()
+        return predictions
+
+    def _summed_losses(
+        self, predictions: dict[str, Tensor], targets: dict[str, Targets]
+    ) -> dict[str, Tensor]:
         return {
-            name: wra.distances(
-                states, pack.batch.layout, encoder.uses_kernels, encoder.is_compiled
-            )
-            if name == "wra"
-            else self._head(name, states.index_select(0, target.rows))
-            for name, target in pack.targets.items()
+            name: (self.objectives[name].loss(predictions[name], target.labels) * target.real).sum()
+            for name, target in targets.items()
         }
-
-    def _head(self, name: str, states: Tensor) -> Tensor:
-        """[K, H] -> predictions [K, ...] in float32."""
-        match name:
-            case "mlm":
-                return self.cls["predictions"](states).float()
-            case "mrfr":
-                return self.feat_regress(states).float()
-            case "mrc" | "mrc_kl":
-                return self.region_classifier(states).float()
-            case _:
-                return self.itm_output(self.uniter.pooler(states)).float()
-
-
-def _summed_losses(
-    predictions: dict[str, Tensor], targets: dict[str, Targets]
-) -> dict[str, Tensor]:
-    return {
-        name: (LOSSES[name](predictions[name], target.labels) * target.real).sum()
-        for name, target in targets.items()
-    }
 
 
 def _padded_targets(

@@ -1,117 +1,104 @@
-"""The mix of data sets and objectives, and its validation."""
+"""Pretraining as a task: what a pretrained model reads, how it is scored, and what it predicts."""
 
-import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import get_args
+from pathlib import Path
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import Corpus
-from uniter.data.plan import Mixture, PairStream
-from uniter.objectives import wra
-from uniter.tasks.pretraining.source import Objective, Source
-from uniter.tasks.task import SWEEP_SEQUENCES, Runner, Sharding, Step
+from uniter.model.checkpoint import Checkpoint
+from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES
+from uniter.tasks import vcr
+from uniter.tasks.finetuning.predictions import Prediction, ranked
+from uniter.tasks.pretraining.model import NOT_MASKED, UniterForPreTraining
+from uniter.tasks.pretraining.plan import Validation
+from uniter.tasks.steps import Runner
+from uniter.tasks.task import Result, Task, TaskSettings
 
 
-@dataclass(frozen=True)
-class DataSet:
-    """`mix` is each objective's weight in the draw of a step, against all other data sets' too."""
+class PretrainingSettings(TaskSettings):
+    """`objectives` are those beyond the paper's. Scores' names start with `score_prefix`."""
 
-    name: str
-    train: Corpus
-    validation: Corpus | None
-    mix: Mapping[Objective, float]
+    objectives: list[str] = []
+    score_prefix: str = ""
 
 
-class Pretraining:
-    def __init__(
-        self,
-        data: list[DataSet],
-        sharding: Sharding,
-        scoring: Sharding,
-        steps: int,
-        examples_per_step: int,
-        seed: int,
-        wra_weight: float = wra.WEIGHT,
-    ) -> None:
-        self.data = data
-        self.sources: list[Source] = []
-        self._validations: list[Validation] = []
-        self._examples_per_step = examples_per_step
-        ratios = []
-        for each in sorted(data, key=lambda each: each.name):
-            objectives = [name for name in get_args(Objective) if each.mix.get(name)]
-            seeds = [seed, zlib.crc32(each.name.encode())]
-            sources = [
-                Source(each.name, each.train, o, sharding, seeds, wra_weight) for o in objectives
-            ]
-            # The same tokens and sequences throughout, so that objectives share compiled blocks.
-            limits = [source.fix_shapes(examples_per_step) for source in sources]
-            tokens, _, _, sequences, _ = np.max(limits, axis=0)
-            for source, limit in zip(sources, limits, strict=True):
-                limit[0], limit[3] = tokens, sequences
-                limit[4] = sequences if source.objective == "itm" else limit[4]
-            self.sources += sources
-            ratios += [each.mix[name] for name in objectives]
-            if each.validation:
-                validation = Validation(each.name, each.validation, objectives, scoring)
-                self._validations.append(validation)
-        self._mixture = Mixture(ratios, steps, [seed])
+class Pretraining(Task):
+    Settings = PretrainingSettings
+    model_class = UniterForPreTraining
+    title = "image-text matching and masked words"
+    example_call = '"photo.jpg", "A [MASK] on the grass."'
+    pretrained_heads = ("itm_output", "cls.predictions")
+    keeps_masks = ranks_pairs = True
 
-    def step(self, number: int) -> Step:
-        index, turn = self._mixture[number]
-        source = self.sources[index]
-        return source.packer.load(source.step(turn, self._examples_per_step))
+    @classmethod
+    def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
+        return checkpoint
 
-    def steps_on(self, data_set: DataSet) -> int:
-        """Return how many of the run's steps draw their examples from this data set."""
-        pairs = zip(self.sources, self._mixture.counts, strict=True)
-        return sum(int(count) for source, count in pairs if source.corpus is data_set.train)
+    @classmethod
+    def as_captions(cls, corpus: Corpus) -> Corpus:
+        """Return the corpus with one text for each example."""
+        return corpus
 
-    def validate(self, runner: Runner) -> dict[str, float]:
-        return {k: v for each in self._validations for k, v in each.scores(runner).items()}
+    def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
+        """Score every objective that the model has a head for, and the store has labels for."""
+        has_soft_labels = self.corpus.store.manifest.num_classes > 0
+        names = [
+            name
+            for name, objective in OBJECTIVES.items()
+            if name in (*PAPER_OBJECTIVES, *self.settings.objectives)
+            and not objective.host
+            and (has_soft_labels or not objective.needs_soft_labels)
+        ]
+        corpus = self.as_captions(self.corpus)
+        validation = Validation(self.settings.score_prefix, corpus, names, self.sharding)
+        return Result(validation.scores(runner))
 
-    def merit(self, scores: dict[str, float]) -> None:
-        return None
+    def predict(
+        self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
+    ) -> list[Prediction]:
+        """Give ITM's probability of a match or, for a text with masks, the words for each."""
+        ids = inputs["input_ids"]
+        is_mask = ids == self.corpus.encoder.mask
+        logits = model(**inputs, labels=torch.where(is_mask, ids, NOT_MASKED)).logits
+        matches = logits["itm"].softmax(1)[:, 1].tolist()
+        per_example = logits["mlm"].split(is_mask.sum(1).tolist())
+        return [
+            self._words(masks, top) if len(masks) else [{"score": match}]
+            for masks, match in zip(per_example, matches, strict=True)
+        ]
+
+    def _words(self, logits: Tensor, top: int) -> Prediction:
+        """Rank [masks, vocabulary]: `top` words for the first mask, then the second, and so on."""
+        tokenizer = self.corpus.encoder.tokenizer
+        probabilities = logits[:, : len(tokenizer)].softmax(1)
+        return [
+            {"mask": mask, "word": tokenizer.convert_ids_to_tokens(word), "score": score}
+            for mask, best in enumerate(ranked(probabilities, top))
+            for word, score in best
+        ]
 
 
-class Validation:
-    """One pass over a corpus for each objective, and for MLM one more with wrong images.
+class VcrPretraining(Pretraining):
+    """The paper's second stage: each of VCR's questions, with its true answer and rationale."""
 
-    The seed is fixed, so masks and negatives are the same whichever run or model is scored.
-    """
+    required = vcr.Vcr.required
 
-    def __init__(
-        self, name: str, corpus: Corpus, objectives: list[Objective], sharding: Sharding
-    ) -> None:
-        self._name = name
-        self._passes: list[tuple[Source, PairStream, str]] = []
-        for objective in objectives:
-            source = Source(name, corpus, objective, sharding, seed=[0])
-            self._passes.append((source, source.stream, ""))
-            if objective == "mlm":
-                # The same words are masked, so the gap in accuracy is what the image contributes.
-                self._passes.append((source, PairStream(corpus, 1, source.seed), "_wrong_image"))
+    @classmethod
+    def extend_tokenizer(cls, tokenizer: PreTrainedTokenizerBase) -> None:
+        vcr.Vcr.extend_tokenizer(tokenizer)
 
-    def scores(self, runner: Runner) -> dict[str, float]:
-        return {k: v for each in self._passes for k, v in self._score(runner, *each).items()}
+    @classmethod
+    def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
+        return vcr.make_room(checkpoint)
 
-    def _score(
-        self, runner: Runner, source: Source, stream: PairStream, suffix: str
-    ) -> dict[str, float]:
-        def step(which: slice) -> Step:
-            pairs = stream.take(which.start, which.stop - which.start)
-            draft = source.global_batch(pairs, which.start)
-            return source.packer.load(replace(draft, sequences=draft.sequences.for_scoring()))
+    @classmethod
+    def as_captions(cls, corpus: Corpus) -> Corpus:
+        return vcr.with_true_choices(corpus)
 
-        outputs, scores = runner.sweep(step, len(source.corpus), SWEEP_SEQUENCES), {}
-        for name in source.packer.weights:
-            prefix = f"{self._name}/{name}{suffix}"
-            scores[f"{prefix}/loss"] = float(outputs[f"{name}/loss"].mean(dtype=np.float64))
-            scores[f"{prefix}/accuracy"] = (
-                wra.accuracy(outputs["wra/distance"], outputs["wra/match"])
-                if name == "wra"
-                else float(outputs[f"{name}/correct"].mean())
-            )
-        return scores
+
+# By a data set's `format` in the config.
+PRETRAINING_FORMATS: dict[str, type[Pretraining]] = {"captions": Pretraining, "vcr": VcrPretraining}

@@ -13,11 +13,12 @@ from tqdm import tqdm
 
 from uniter.batch import Capacity, Layout, to_device
 from uniter.data.corpus import Corpus
+from uniter.data.packing import Sharding
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.files import atomic
 from uniter.tasks.finetuning.model import Embedded
-from uniter.tasks.task import Runner, Sharding
+from uniter.tasks.steps import Runner
 
 IMAGES_PER_CHUNK = 16
 MAX_PAIRS = 2**31  # 8 GB of scores; COCO's test split has 125 million

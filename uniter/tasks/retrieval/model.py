@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniter.batch import PackedBatch
+from uniter.data.packing import Pack
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
@@ -16,7 +17,6 @@ from uniter.model.padding import PaddedInputs
 from uniter.objectives import itc
 from uniter.ops.dropout import dropout
 from uniter.tasks.finetuning.model import Embedded, TaskOutput, UniterForTask
-from uniter.tasks.task import Pack
 
 MARGIN = 0.2
 
@@ -73,6 +73,10 @@ class UniterForImageTextRetrieval(UniterForTask):
             text, image = self._encode_apart(embedded).split(1, dim=1)
             output.logits = output.logits + itc.similarities(text, image)[:, 0]
         return output
+
+    def match_logits(self, **inputs: Any) -> Tensor:
+        """Return [B], the logits by which a search ranks these pairs."""
+        return self(**inputs).logits[:, 0]
 
     def get_embeddings(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
         """Unit vectors [B, 256] for the texts and for the images of `UniterModel.forward`'s inputs.

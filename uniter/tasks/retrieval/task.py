@@ -1,6 +1,7 @@
 """Training against random or mined negatives, and recall over all pairs or a shortlist."""
 
 import logging
+from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -9,18 +10,19 @@ from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from uniter.config import Probability
 from uniter.data.corpus import Corpus
+from uniter.data.packing import GlobalBatch
 from uniter.data.plan import check_has_negatives
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.metrics.retrieval import recalls
-from uniter.tasks.finetuning.predictions import write_json_lines
-from uniter.tasks.finetuning.task import DownstreamTask, Result, TaskSettings
-from uniter.tasks.packer import GlobalBatch, Packer
+from uniter.objectives import itc
+from uniter.tasks.finetuning.predictions import Prediction, write_json_lines
+from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.retrieval.all_pairs import AllPairs, distinct_images
-from uniter.tasks.retrieval.contrast import Groups, embed, similarities
+from uniter.tasks.retrieval.contrast import Groups, embed, rerank, similarities
 from uniter.tasks.retrieval.model import UniterForImageTextRetrieval
-from uniter.tasks.retrieval.shortlist import rerank
-from uniter.tasks.task import Runner, Step
+from uniter.tasks.steps import Packer, Runner, Step
+from uniter.tasks.task import Result, TaskSettings
 
 logger = logging.getLogger(__name__)
 
@@ -56,21 +58,47 @@ class RetrievalSettings(TaskSettings):
 
 
 class Retrieval(DownstreamTask):
-    """`firsts` and `owners` are those of `distinct_images`."""
-
     Settings = RetrievalSettings
     model_class = UniterForImageTextRetrieval
-    label_column = None
-    needs_encoder = True
+    title = "image-text retrieval"
+    needs_encoder = ranks_pairs = True
+    pretrained_heads = ("itm_output",)
     structure = ("contrastive",)
     metrics = dict.fromkeys(["mean_recall", "image_r@1", "text_r@1"], 1)
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        check_has_negatives(self.corpus)
-        self.firsts, self.owners = distinct_images(self.corpus)
-        self._counts = np.bincount(self.owners)
-        self._shortlist = self.settings.shortlist if self.settings.contrastive else 0
+    @cached_property
+    def _images(self) -> tuple[np.ndarray, np.ndarray]:
+        check_has_negatives(self.corpus)  # only now, as a prediction needs none
+        return distinct_images(self.corpus)
+
+    @property
+    def firsts(self) -> np.ndarray:
+        """[images], an example of each distinct image."""
+        return self._images[0]
+
+    @property
+    def owners(self) -> np.ndarray:
+        """[examples], each one's place among the distinct images."""
+        return self._images[1]
+
+    @cached_property
+    def _counts(self) -> np.ndarray:
+        return np.bincount(self.owners)
+
+    @property
+    def _shortlist(self) -> int:
+        return self.settings.shortlist if self.settings.contrastive else 0
+
+    def predict(
+        self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
+    ) -> list[Prediction]:
+        """Give each pair a score from 0 to 1."""
+        logits = model.match_logits(**inputs)
+        if model.is_contrastive:  # its logit is on the scale of a cosine over the temperature
+            scores = (logits * itc.TEMPERATURE + 1).div(2).clamp(0, 1)
+        else:
+            scores = logits.sigmoid()
+        return [[{"score": score}] for score in scores.tolist()]
 
     def begin(self, examples_per_step: int) -> None:
         if self.settings.contrastive:
@@ -132,6 +160,7 @@ class Retrieval(DownstreamTask):
         return rerank(rough, lambda i, t: self._joint(runner, t, self.firsts[i]), self._shortlist)
 
     def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
+        check_has_negatives(self.corpus)
         scores, text_scores = self.rankings(runner, scratch)
         if np.isnan(scores.max()):
             raise UniterError(

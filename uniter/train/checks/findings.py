@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Literal, Self
 
-from uniter.data.example_table import BadExamples
+from uniter.data.examples import BadExamples
 from uniter.errors import UniterError
 
 logger = logging.getLogger(__name__)

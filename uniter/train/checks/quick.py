@@ -9,6 +9,7 @@ from uniter.data.corpus import Corpus
 from uniter.data.example_data import ExampleData
 from uniter.data.examples import canonical_split
 from uniter.errors import UniterError
+from uniter.tasks.registry import TASKS
 from uniter.train.checks.findings import SHOWN, Finding, Findings
 from uniter.train.checks.leaks import Split, find_leaks
 from uniter.train.checks.store import check_store
@@ -43,7 +44,7 @@ def _unused_splits(data: ExampleData, settings: DataSettings) -> Iterator[Findin
 
 
 def scores_by_image(config: TrainConfig) -> bool:
-    return not isinstance(config, FinetuneConfig) or config.task.name == "retrieval"
+    return not isinstance(config, FinetuneConfig) or TASKS[config.task.name].ranks_pairs
 
 
 def held_out_splits(data_set: str, data: ExampleData, settings: DataSettings) -> Iterator[Split]:
@@ -58,5 +59,5 @@ def held_out_splits(data_set: str, data: ExampleData, settings: DataSettings) ->
 
 def matched_split(data_set: str, data: ExampleData, names: Sequence[str]) -> Split:
     rows = data.rows(names)
-    images: np.ndarray = data.shared(rows, "images", lambda: {"": data.match_images(rows)})[""]
+    images: np.ndarray = data.cached(rows, "images", lambda: {"": data.match_images(rows)})[""]
     return Split(data_set, " and ".join(names), data, rows, images)

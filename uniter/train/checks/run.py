@@ -1,22 +1,17 @@
 """All checks of a run's config, without training and without stopping at a fault."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import torch
-from transformers import PreTrainedTokenizerBase
-
-from uniter.data.corpus import open_corpus
-from uniter.data.example_data import RequiredColumns
+from uniter.data.corpus import Corpus
 from uniter.data.store import FeatureStore
-from uniter.model.checkpoint import Checkpoint
-from uniter.tasks import vcr
-from uniter.tasks.finetuning.run import Finetuning
-from uniter.tasks.pretraining.model import UniterForPreTraining
-from uniter.tasks.pretraining.task import Pretraining
+from uniter.loading import ModelParts, load
+from uniter.tasks.finetuning.plan import FinetuningPlan
+from uniter.tasks.pretraining.plan import PretrainingPlan
 from uniter.tasks.registry import TASKS
+from uniter.tasks.task import Task
 from uniter.train.accounting import RowAccount, account_for_run
 from uniter.train.checks.findings import SHOWN, Finding, Findings
 from uniter.train.checks.leaks import Leak, Split, find_leaks
@@ -28,14 +23,8 @@ from uniter.train.config import DataSettings, FinetuneConfig, PretrainConfig
 from uniter.train.data_rules import FIRST, data_rules
 from uniter.train.engine import World
 from uniter.train.finetune import build_finetuning
-from uniter.train.pretrain import build_pretraining, required_columns
+from uniter.train.pretrain import build_pretraining
 from uniter.train.splits import validation_corpus
-from uniter.train.start import (
-    build_model,
-    feature_fields,
-    load_start,
-    room_for_wordpieces,
-)
 
 Config = PretrainConfig | FinetuneConfig
 
@@ -69,7 +58,10 @@ class RunCheck:
                 continue
             with self.findings.catching("unreadable-examples", settings.examples):
                 tables[name] = SievedData(
-                    settings.examples, settings.features, self._tokenizer, self._needs(settings)
+                    settings.examples,
+                    settings.features,
+                    self._parts and self._parts.tokenizer,
+                    self._task(settings).required,
                 )
                 if data_rules(self.config) == FIRST:
                     tables[name].keep_splits_as_stored()
@@ -80,7 +72,7 @@ class RunCheck:
         with self.findings.catching("damaged-features", "a feature store"):
             self.leaks += find_leaks(training, held_out, scores_by_image(self.config), self.quick)
         self.findings.add(leak.finding for leak in self.leaks)
-        if self._checkpoint and len(tables) == len(self._data_sets):
+        if self._parts and len(tables) == len(self._data_sets):
             self._rehearse(tables)
 
     @property
@@ -103,53 +95,43 @@ class RunCheck:
         data = self.config.data
         return data if isinstance(data, dict) else {"data": data}
 
-    def _needs(self, settings: Any) -> RequiredColumns:
-        if isinstance(self.config, FinetuneConfig):
-            return TASKS[self.config.task.name].required
-        return required_columns(settings)
+    def _task(self, settings: Any) -> type[Task]:
+        is_finetuning = isinstance(self.config, FinetuneConfig)
+        return TASKS[self.config.task.name] if is_finetuning else settings.task
 
     def _start(self) -> None:
-        """The weights and the tokenizer, as the run would extend them."""
+        """Load the weights and the tokenizer, as the run would extend them."""
         settings, data_sets = self.config.model, self._data_sets.values()
-        self._checkpoint: Checkpoint | None = None
-        self._tokenizer: PreTrainedTokenizerBase | None = None
-        has_features = any(each.features for each in data_sets)
+        self._parts: ModelParts | None = None
         with self.findings.catching("unreadable-model", settings.checkpoint or settings.preset):
-            self._checkpoint, self._tokenizer = load_start(settings, has_features)
-        if self._checkpoint and self._tokenizer:
-            self.findings.add(check_tokenizer(settings, self._checkpoint, self._tokenizer))
-            if any(self._needs(each) is vcr.Vcr.required for each in data_sets):
-                self._checkpoint = vcr.make_room(self._checkpoint)
-                vcr.Vcr.extend_tokenizer(self._tokenizer)
+            parts = load(settings, any(data_set.features for data_set in data_sets))
+            self.findings.add(check_tokenizer(parts))
+            for task in map(self._task, data_sets):
+                parts = parts.with_task(task, task.adapt(parts.checkpoint))
+            self._parts = parts
 
     def _check_fit(self, stores: list[FeatureStore]) -> None:
-        """The two halves of what `build_model` asks, each without regard to the other."""
-        if not (checkpoint := self._checkpoint) or not self._tokenizer:
-            return
-        settings = self.config.model
-        with self.findings.catching("tokenizer-mismatch", checkpoint.source), torch.device("meta"):
-            sizes = replace(checkpoint, tensors={}).with_fields(task=None, fusion=None)
-            build_model(UniterForPreTraining, sizes, self._tokenizer, settings, [])
-        if isinstance(self.config, FinetuneConfig):
-            checkpoint = checkpoint.without("region_classifier")
-        if stores:
-            with self.findings.catching("detector-mismatch", checkpoint.source):
-                feature_fields(checkpoint, stores, settings)
+        """Make the two checks of building the model, each without regard to the other."""
+        if parts := self._parts:
+            with self.findings.catching("tokenizer-mismatch", parts.checkpoint.source):
+                parts.check_vocabulary()
+            with self.findings.catching("detector-mismatch", parts.checkpoint.source):
+                parts.feature_fields(stores)
 
     def _check_examples(self, name: str, data: SievedData, settings: DataSettings) -> list[Split]:
         """Returns the training split, if any of it can be read."""
         attempt = partial(sieve, findings=self.findings, file=data)
         train = attempt(lambda: matched_split(name, data, settings.train_split))
-        if not (self._tokenizer and self._checkpoint):
+        if not (self._parts and self._parts.tokenizer):
             attempt(lambda: data.find_images(data.rows(settings.train_split)))
             if settings.validation_split in data.splits:
                 attempt(lambda: data.find_images(data.rows(str(settings.validation_split))))
             return [train] if train else []
 
-        size = self._checkpoint.config.vocab_size
-        room = room_for_wordpieces(self._checkpoint.config, data.required.texts_per_sequence)
+        size = self._parts.checkpoint.config.vocab_size
+        room = self._task(settings).max_wordpieces(self._parts.checkpoint.config)
         most = min(self.config.max_wordpieces, room)
-        corpus = attempt(lambda: open_corpus(data, data.rows(settings.train_split), most))
+        corpus = attempt(lambda: Corpus(data, data.rows(settings.train_split), most))
         validation = attempt(lambda: validation_corpus(data, settings, room))
         for split, each in ("training", corpus), ("validation", validation):
             self.findings.add(check_texts(each, split, size) if each else [])
@@ -164,7 +146,7 @@ class RunCheck:
             config = config.model_copy(update={"model": model})
 
         def build() -> bool:
-            task: Finetuning | Pretraining
+            task: FinetuningPlan | PretrainingPlan
             world = World(config.precision, config.deepspeed)
             if isinstance(config, PretrainConfig):
                 *_, task = build_pretraining(config, world, tables)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from uniter.data.example_data import ExampleData
-from uniter.data.example_table import BadExamples
+from uniter.data.examples import BadExamples
 from uniter.errors import UniterError
 from uniter.train.checks.findings import Finding, Findings
 

@@ -7,19 +7,17 @@ from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import Corpus
 from uniter.errors import UniterError
-from uniter.model.checkpoint import Checkpoint
+from uniter.loading import ModelParts
+from uniter.loading.parts import load_tokenizer
 from uniter.train.checks.findings import SHOWN, Finding, Severity
-from uniter.train.config import ModelSettings
-from uniter.train.start import load_tokenizer
 
 OWN = "Leave model.tokenizer out, to use the model's own."
 
 
-def check_tokenizer(
-    settings: ModelSettings, checkpoint: Checkpoint, tokenizer: PreTrainedTokenizerBase
-) -> Iterator[Finding]:
-    """A named tokenizer against the checkpoint's own, if it has one. Sizes are `build_model`'s."""
-    if not (settings.tokenizer and checkpoint.tensors) or checkpoint.file:
+def check_tokenizer(parts: ModelParts) -> Iterator[Finding]:
+    """Compare a named tokenizer with the checkpoint's own, if it has one."""
+    settings, checkpoint, tokenizer = parts.settings, parts.checkpoint, parts.tokenizer
+    if not (tokenizer and settings.tokenizer and checkpoint.tensors) or checkpoint.file:
         return
     try:
         own = load_tokenizer(settings.model_copy(update={"tokenizer": None}))
@@ -67,11 +65,11 @@ def check_texts(corpus: Corpus, split: str, vocab_size: int) -> Iterator[Finding
 
 def check_words(corpus: Corpus, split: str) -> Iterator[Finding]:
     """Find the texts that the model cannot read. Ready vectors alone have none."""
-    if corpus.store.stores:
+    if encoder := corpus.data.encoder:
         yield from _about(
             corpus,
             split,
-            corpus.data.is_mostly_unknown[corpus.rows],
+            corpus.data.wordpieces.mostly(encoder.tokenizer.unk_token_id)[corpus.rows],
             "warning",
             "unknown-words",
             "a text in which most words are unknown to the tokenizer",

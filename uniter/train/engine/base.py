@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from uniter.data.packing import Pack
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.task import Pack, Runner, Step
+from uniter.tasks.steps import Runner, Step
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine.capture import CudaGraphs, GraphedFunction
 from uniter.train.engine.flat import MOMENTS, FlatAdamW, Tensors

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from uniter.batch import Capacity
 from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.task import Step
+from uniter.tasks.steps import Step
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine import Engine, World
 

@@ -8,12 +8,11 @@ from PIL import Image
 
 from tests.runs import finetune
 from uniter import UniterForClassification
+from uniter.analysis.analyse import analyse
+from uniter.analysis.recombination import ThroughTheEncoder, ThroughTheFusion
 from uniter.batch import Vectors
 from uniter.cli.main import main
-from uniter.inference.analyse import analyse
-from uniter.inference.recombination import ThroughTheEncoder, ThroughTheFusion
-from uniter.train.evaluate import evaluate
-from uniter.train.saved import SavedModel
+from uniter.train.evaluate import evaluate, open_evaluation
 
 
 @pytest.fixture
@@ -50,7 +49,7 @@ def test_a_model_that_reads_only_the_image_is_its_own_emap(trained):
 @pytest.mark.parametrize("task", ["vcr", "retrieval"])
 def test_recombining_encoded_modalities_equals_encoding_recombined_ones(trained, task):
     settings = ["steps=1", "fusion={name: gmu, states: separate, vectors: [sound]}"]
-    saved = SavedModel(*trained(task, *settings), precision="fp32")
+    saved = open_evaluation(*trained(task, *settings), precision="fp32")
     examples, indices = np.arange(0, 90, 10), torch.randint(9, (30, 3))
     early, late = (
         method(saved.model.eval(), saved.task, examples)(indices)

@@ -5,11 +5,10 @@ import numpy as np
 from uniter.data.plan import PairStream
 from uniter.errors import UniterError
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.packer import Packer
-from uniter.tasks.task import Runner, Step
+from uniter.tasks.steps import Packer, Runner, Step
 
 
-class Finetuning:
+class FinetuningPlan:
     def __init__(
         self,
         train: DownstreamTask,

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from uniter.data.example_table import ExampleTable
+from uniter.data.examples import ExampleTable
 from uniter.data.vectors import vector_names
 from uniter.errors import UniterError
 from uniter.files import read_json, write_json

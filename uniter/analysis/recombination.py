@@ -1,43 +1,23 @@
 """A trained model's logits on examples whose modalities come from different examples."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from uniter.batch import PackedBatch, to_device
-from uniter.data.sequences import Sequences
 from uniter.fusion import Input, Padded
 from uniter.fusion.inputs import take_rows
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.packer import GlobalBatch, Packer
-
-EXAMPLES_AT_A_TIME = 256
-
-
-def example_batches(
-    task: DownstreamTask, examples: np.ndarray, device: torch.device
-) -> Iterator[PackedBatch]:
-    for chunk in np.array_split(examples, -(-len(examples) // EXAMPLES_AT_A_TIME)):
-        yield from _batches(task, task.sequences(chunk), len(chunk), device)
-
-
-def _batches(
-    task: DownstreamTask, sequences: Sequences, examples: int, device: torch.device
-) -> Iterator[PackedBatch]:
-    draft = GlobalBatch.per_example(sequences.for_scoring(), np.arange(examples))
-    step = Packer("", {"": 1}, task.sharding).load(draft)
-    return (to_device(pack.batch, device) for pack in step.packs)
+from uniter.tasks.task import EXAMPLES_PER_PASS, example_batches, packed_batches
 
 
 class ThroughTheEncoder:
     """Where text and image attend to each other, each recombination takes a whole pass."""
 
     GRID = 40_000
-    CHUNK = EXAMPLES_AT_A_TIME
+    CHUNK = EXAMPLES_PER_PASS
 
     def __init__(self, model: UniterForTask, task: DownstreamTask, examples: np.ndarray) -> None:
         self._model, self._task, self._examples = model, task, examples
@@ -57,7 +37,8 @@ class ThroughTheEncoder:
             vector_owners=chosen[:, 2:].repeat(len(texts.lengths) // len(chosen), axis=0),
         )
         logits = [
-            model.logits(model.embed(b)) for b in _batches(task, mixed, len(chosen), model.device)
+            model.logits(model.embed(b))
+            for b in packed_batches(task, mixed, len(chosen), model.device)
         ]
         return torch.cat(logits).view(len(chosen), -1)
 

@@ -6,40 +6,25 @@ from typing import Any
 
 from uniter.extract.box_rule import BoxRule
 from uniter.model.config import UniterConfig
-from uniter.tasks.registry import PRETRAINING
+from uniter.tasks.registry import PRETRAINING, TASKS, find_task, task_name
+from uniter.tasks.task import Task
 
 CARD = "README.md"
 GENERATED = "<!-- Written by uniter. Delete this line, and push_to_hub leaves this card alone. -->"
 MAX_LABELS_SHOWN = 100
 
-CAPTION = '"photo.jpg", "A dog runs on the grass."'
-QUESTION = '"photo.jpg", "What is on the table?"'
-# What each task is called, and the arguments of an example call.
-TASKS = {
-    PRETRAINING: ("image-text matching and masked words", '"photo.jpg", "A [MASK] on the grass."'),
-    "vqa": ("visual question answering", QUESTION),
-    "retrieval": ("image-text retrieval", CAPTION),
-    "nlvr2": ("reasoning about two images", '("left.jpg", "right.jpg"), "There are two dogs."'),
-    "snli-ve": ("visual entailment", CAPTION),
-    "vcr": ("visual commonsense reasoning", QUESTION + ', answer_choices=["a", "b", "c", "d"]'),
-    "referring": ("referring expressions", '"photo.jpg", "the dog on the left"'),
-    "classification": ("classification", CAPTION),
-    "multilabel": ("multi-label classification", CAPTION),
-    "regression": ("regression", CAPTION),
-}
-
 
 def write_card(folder: Path, config: UniterConfig, source: str = "MODEL") -> None:
     """`source` is what the example loads."""
-    name = (config.task or {}).get("name", PRETRAINING)
-    title, arguments = TASKS.get(name, ("a task of its own", CAPTION))
-    tag = "pipeline_tag: visual-question-answering\n" if name == "vqa" else ""
+    name = task_name(config)
+    task = find_task(name) if name in (*TASKS, PRETRAINING) else Task
+    tag = f"pipeline_tag: {task.pipeline_tag}\n" if task.pipeline_tag else ""
     call = f"predictor = Predictor.from_pretrained({json.dumps(source)})\n"
-    call += f"print(predictor({_arguments(config, arguments)}))"
+    call += f"print(predictor({_arguments(config, task.example_call)}))"
     parts = [
         f"---\nlibrary_name: uniter\n{tag}tags:\n- uniter\n---",
         GENERATED,
-        f"# UNITER for {title}",
+        f"# UNITER for {task.title}",
         "## Use",
         "With the Python package `uniter-vl`. `uniter predict` does the same from a shell.",
         f"```python\nfrom uniter import Predictor\n\n{call}\n```",

@@ -1,13 +1,16 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
 from uniter.batch import starts_of
 from uniter.data.corpus import Text
-from uniter.data.masking import mask_regions, mask_words
-from uniter.data.tokens import Vocabulary
+from uniter.data.tokens import TextEncoder
+from uniter.objectives.mlm import mask_words
+from uniter.objectives.mrm import mask_regions
 
-VOCABULARY = Vocabulary(cls=1, sep=2, mask=3, words=np.arange(10, 1000))
+VOCABULARY = SimpleNamespace(cls=1, sep=2, mask=3, words=np.arange(10, 1000))
 
 
 def masked(texts):
@@ -46,6 +49,6 @@ def test_every_image_has_a_masked_region_and_no_place_is_favoured():
 
 @pytest.mark.hub
 def test_the_vocabulary_is_the_originals():
-    vocabulary = Vocabulary.of(AutoTokenizer.from_pretrained("google-bert/bert-base-cased"))
+    vocabulary = TextEncoder(AutoTokenizer.from_pretrained("google-bert/bert-base-cased"))
     assert (vocabulary.cls, vocabulary.sep, vocabulary.mask) == (101, 102, 103)
     assert np.array_equal(vocabulary.words, np.arange(106, 28996))

@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uniter.analysis.recombination import ThroughTheEncoder, ThroughTheFusion
 from uniter.errors import UniterError
 from uniter.files import write_json
 from uniter.fusion.interactions import decompose, largest_count
 from uniter.fusion.plots import plot_interactions, plot_readings
-from uniter.inference.recombination import ThroughTheEncoder, ThroughTheFusion, example_batches
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.train.saved import SavedModel
+from uniter.tasks.task import example_batches
+from uniter.train.evaluate import open_evaluation
 
 MOST_EXAMPLES = 2000
 
@@ -24,25 +25,23 @@ MOST_EXAMPLES = 2000
 def analyse(
     *arguments: Any, out: str | Path | None = None, count: int | None = None, **options: Any
 ) -> dict[str, Any]:
-    """Takes the arguments of `SavedModel`. Runs in one process.
+    """Takes the arguments of `evaluate`. Runs in one process.
 
     Args:
         out: a folder for `analysis.json` and the plots.
         count: how many labelled examples to recombine. The default keeps it to a minute or so.
     """
-    saved = SavedModel(*arguments, **options)
-    model, task = saved.model.eval(), saved.task
-    if task is None or not isinstance(model, UniterForTask):
+    model, task, _, _, world = open_evaluation(*arguments, **options)
+    if not isinstance(task, DownstreamTask):
         raise UniterError(
             "This needs a finetuned model. For a pretrained one, add --task retrieval."
         )
-    if saved.world.size > 1:
+    model.to(world.device, world.dtype).eval()
+    if world.size > 1:
         raise UniterError("An analysis runs in one process. Start it without a launcher.")
     examples = np.flatnonzero(task.labelled(task.corpus.data, task.corpus.rows))
     if len(examples) < 2:
-        raise UniterError(
-            f"The split {saved.split} has no labelled examples. Name another --split."
-        )
+        raise UniterError("The split has no labelled examples. Name another --split.")
 
     analysis = {"readings": _readings(model, task, examples)}
     # Swapping the image of a referring expression would swap the regions that are scored.

@@ -1,57 +1,107 @@
-"""From a whole step's sequences and targets to this rank's packs."""
+"""Optimiser steps and scoring passes: loading a rank's packs, and running a model over them."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Self
+from typing import Any, Protocol
 
 import numpy as np
+import torch
+from tqdm import tqdm
 
-from uniter.batch import Capacity, padded, starts_of
-from uniter.data.packing import cut, fit_limit, token_limit
+from uniter.batch import Capacity, padded
+from uniter.data.packing import GlobalBatch, Pack, Sharding, Targets, cut, fit_limit, token_limit
 from uniter.data.plan import ROUND
-from uniter.data.sequences import Sequences, span
+from uniter.data.prefetch import prefetch
+from uniter.data.sequences import span
 from uniter.errors import UniterError
-from uniter.tasks.task import Pack, Sharding, Step, Targets
 
-SAMPLE_STEPS = 32
+CPU_TOKENS_PER_PACK = 4096  # in scoring: a pack's activations then stay in the cache
+SWEEP_SEQUENCES = 1024  # loaded at a time, when scoring
+
+Outputs = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
-class GlobalBatch:
-    """A whole step before any feature is read. Each example has as many sequences as the others.
+class Step:
+    """One rank's share of an optimiser step. Every rank has as many packs as the others.
 
     Attributes:
-        rows: [targets], as if the step were one pack.
-        labels: [targets, ...], or the name of the store's array that holds the masked regions'.
-        counts: [examples], the targets of each.
-        is_per_example: whether each example always has one target.
+        source: the data set that the examples come from.
+        weights: of each loss.
+        examples, tokens, targets: counted over all ranks, without padding.
+        names: says what each sequence of the whole step is, for an error message.
+        then: if given, there are no packs yet, and this makes the real step with the model's help,
+            as in mining hard negatives.
     """
 
-    sequences: Sequences
-    rows: np.ndarray
-    labels: np.ndarray | str
-    counts: np.ndarray
-    is_per_example: bool = False
+    source: str
+    packs: list[Pack]
+    weights: dict[str, float]
+    examples: int = 0
+    tokens: int = 0
+    targets: int = 0
+    names: Callable[[], list[dict[str, Any]]] = list
+    then: Callable[["Runner"], "Step"] | None = None
 
-    @classmethod
-    def per_example(cls, sequences: Sequences, labels: np.ndarray) -> Self:
-        """One target for each example, whose row is the example's first CLS."""
-        rows = starts_of(sequences.lengths)[:: len(sequences.lengths) // len(labels)]
-        return cls(sequences, rows, labels, np.ones(len(labels), np.int64), is_per_example=True)
 
-    @property
-    def group(self) -> int:
-        """The sequences of one example, which stay in one pack."""
-        return len(self.sequences.lengths) // len(self.counts)
+@dataclass(frozen=True)
+class Runner:
+    """A model in evaluation mode. All ranks must make the same calls, as ZeRO-3 requires.
 
-    @property
-    def usage(self) -> np.ndarray:
-        sequences = self.sequences
-        # A sequence of ready vectors alone has no tokens, but must count for something.
-        sizes = [sequences.lengths.clip(min=1), sequences.text_lengths, sequences.region_counts]
-        columns = [size.reshape(-1, self.group).sum(1) for size in sizes]
-        return np.stack([*columns, np.full_like(self.counts, self.group), self.counts], axis=1)
+    Attributes:
+        call: runs the model's method of this name, without gradients.
+        gather: every rank's value, on every rank.
+    """
+
+    call: Callable[..., Any]
+    gather: Callable[[Any], list[Any]]
+    device: torch.device
+    rank: int
+
+    def sweep(self, step: Callable[[slice], Step], examples: int, size: int) -> Outputs:
+        """Return all of `stream` at once."""
+        return _joined(self.stream(step, examples, size))
+
+    def stream(self, step: Callable[[slice], Step], examples: int, size: int) -> Iterator[Outputs]:
+        """Yield the model's `pack_outputs` from all ranks, for `size` examples at a time."""
+        starts = range(0, examples, size)
+        slices = [slice(start, min(start + size, examples)) for start in starts]
+        steps = prefetch(step, slices, self.device)
+        shown = tqdm(steps, "Scoring", len(slices), leave=False, delay=2, disable=self.rank > 0)
+        for loaded in shown:
+            packs = (self.call("pack_outputs", pack) for pack in loaded.packs)
+            arrays = [{name: values.cpu().numpy() for name, values in p.items()} for p in packs]
+            yield _joined(pack for rank in self.gather(arrays) for pack in rank)
+
+
+def _joined(parts: Iterable[Outputs]) -> Outputs:
+    columns = defaultdict(list)
+    for part in parts:
+        for name, values in part.items():
+            columns[name].append(values)
+    return {name: np.concatenate(values) for name, values in columns.items()}
+
+
+class TrainingPlan(Protocol):
+    """What the training loop needs. It goes with a model that has two methods of a `Pack`.
+
+    `pack_losses` gives each loss summed over the pack's real targets. `pack_outputs` gives named
+    tensors with one row for each real target.
+    """
+
+    def step(self, number: int) -> Step:
+        """A pure function of the seed and of `number`, which counts from 0."""
+
+    def validate(self, runner: Runner) -> dict[str, float]:
+        """Scores on held-out examples, each counted once on any number of ranks."""
+
+    def merit(self, scores: dict[str, float]) -> float | None:
+        """A run ends with the weights of highest merit; with None, the last ones."""
+
+
+SAMPLE_STEPS = 32
 
 
 @dataclass
@@ -71,6 +121,7 @@ class Packer:
     limit: np.ndarray | None = None
     longest: tuple[int, int] = (0, 0)
     worst: np.ndarray | int = 0
+    is_per_example: bool = False
 
     def fix_shapes(
         self, draft: Callable[[int], GlobalBatch], longest: tuple[int, int]
@@ -79,11 +130,12 @@ class Packer:
         text, regions = self.longest = longest
         first = draft(0)
         self.worst = worst = first.group * np.array([max(text + regions, 1), text, regions, 1, 0])
-        worst[4] = 1 if first.is_per_example else max(longest)
+        worst[4] = 1 if first.is_per_example else text + regions
         self._check_fits(int(worst[0]))
         # One step from each of the first rounds: steps of one round are too much alike.
         steps = [draft(number * ROUND).usage for number in range(SAMPLE_STEPS)]
         self.limit = fit_limit(steps, self.sharding.ranks, self.sharding.tokens_per_pack)
+        self.is_per_example = first.is_per_example
         if first.is_per_example:
             self.limit[4] = min(self.limit[4], self.limit[3] // first.group)
             self.limit[3] = self.limit[4] * first.group

@@ -1,0 +1,40 @@
+"""`import uniter` registers the Auto classes in any order of imports, and does nothing more."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+REGISTERED = """
+from transformers import MODEL_FOR_PRETRAINING_MAPPING, PROCESSOR_MAPPING, AutoConfig
+from transformers.pipelines import PIPELINE_REGISTRY
+config = type(AutoConfig.for_model("uniter"))
+assert MODEL_FOR_PRETRAINING_MAPPING[config].__name__ == "UniterForPreTraining"
+assert PROCESSOR_MAPPING[config].__name__ == "UniterProcessor"
+assert "uniter" in PIPELINE_REGISTRY.get_supported_tasks()
+assert not {"deepspeed", "matplotlib", "ot", "uniter.train"} & set(sys.modules)
+assert gc.get_threshold() == threshold
+"""
+
+
+def run_as_uniter(program, folder):
+    script = folder / "uniter"  # the name of the command
+    script.write_text(f"import gc, sys\nthreshold = gc.get_threshold()\n{program}")
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    result = subprocess.run(
+        [sys.executable, script], env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+
+
+def test_a_bare_import_loads_no_torch_and_registers_later(tmp_path):
+    program = "import uniter\nassert 'torch' not in sys.modules"
+    run_as_uniter(f"{program}{REGISTERED}from uniter import Predictor", tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["import transformers, uniter", "import uniter.data.tokens"])
+def test_other_orders_of_import(first, tmp_path):
+    run_as_uniter(first + REGISTERED, tmp_path)

@@ -1,0 +1,1 @@
+"""Studies of trained models: what one has learned, and which fusion does best."""

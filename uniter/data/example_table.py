@@ -1,1 +1,0 @@
-from uniter.data.examples import BadExamples, ExampleTable  # noqa: F401  SHIM

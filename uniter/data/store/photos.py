@@ -1,1 +1,0 @@
-from uniter.data.store.format import UNKNOWN, file_stamp, write_photos  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from uniter.data.tables.table import ColumnFinder  # noqa: F401  SHIM

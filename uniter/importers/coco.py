@@ -1,1 +1,0 @@
-from uniter.data.annotations import CocoImages, is_coco, name_and_size  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from uniter.data.annotations import Flaws  # noqa: F401  SHIM

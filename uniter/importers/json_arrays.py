@@ -1,1 +1,0 @@
-from uniter.data.annotations import read_array  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from uniter.importers.format import IMAGE_HEADINGS, optional, read_rows  # noqa: F401  SHIM

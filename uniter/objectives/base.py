@@ -1,0 +1,68 @@
+"""The base of every pretraining objective."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uniter.batch import Layout, PackedBatch
+from uniter.data.corpus import Text
+from uniter.data.packing import GlobalBatch, Targets
+from uniter.data.sequences import Sequences
+from uniter.model.config import UniterConfig
+
+
+class Objective:
+    """An objective's head, its masking or sampling, its loss and its accuracy.
+
+    A subclass names its `head`, and defines `build_head` and `make_targets`. Unless it defines
+    more, it is classification of the states at its targets' rows.
+
+    Attributes:
+        head: the model's attribute for its layers, which objectives may share. None if it has none.
+        mismatch: the fraction of captions that are shown with a wrong image.
+        host: the objective to whose batches this loss is added. It then has no steps of its own.
+        weight: of its loss.
+        needs_soft_labels: whether it reads the detector's class probabilities.
+        reads_all_states: whether `predict` takes the whole pack, and not just the targets' rows.
+        is_scored_with_wrong_images: whether validation repeats it with each image swapped.
+    """
+
+    head: ClassVar[str | None]
+    mismatch: ClassVar[float] = 0.0
+    host: ClassVar[str | None] = None
+    weight: ClassVar[float] = 1.0
+    needs_soft_labels: ClassVar[bool] = False
+    reads_all_states: ClassVar[bool] = False
+    is_scored_with_wrong_images: ClassVar[bool] = False
+
+    def build_head(self, config: UniterConfig) -> nn.Module:
+        raise NotImplementedError
+
+    def make_targets(
+        self, sequences: Sequences, text: Text, is_match: np.ndarray, rng: np.random.Generator
+    ) -> GlobalBatch:
+        """Mask or change a whole step's sequences, and say what must be predicted of them.
+
+        Args:
+            text: that of `sequences`, with the places of its words.
+            is_match: [sequences], false where the image is a wrong one.
+            rng: the only source of chance, so that all ranks agree and a run resumes exactly.
+        """
+        raise NotImplementedError
+
+    def predict(self, model: Any, states: Tensor, layout: Layout) -> Tensor:
+        """Map the final states [K, H] of the targets' rows to predictions [K, ...]."""
+        return model.get_submodule(self.head)(states)
+
+    def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        """Return each target's loss [K]. Padding has labels of zero, and is left out afterwards."""
+        return F.cross_entropy(predictions, labels, reduction="none")
+
+    def outcomes(self, predictions: Tensor, targets: Targets, batch: PackedBatch) -> Tensor:
+        """Return what validation keeps of each target [K, ...]: by default, whether it is right."""
+        return predictions.argmax(1) == targets.labels
+
+    def accuracy(self, outcomes: np.ndarray) -> float:
+        return float(outcomes.mean())
