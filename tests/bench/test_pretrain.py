@@ -10,7 +10,7 @@ from uniter.bench import setup
 from uniter.bench.baseline import with_padded_encoder
 from uniter.bench.work import Work, same_examples
 from uniter.cli.main import main
-from uniter.model.original import convert
+from uniter.model.checkpoint import convert
 
 
 @pytest.fixture

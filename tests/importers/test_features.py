@@ -13,7 +13,7 @@ from PIL import Image
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.importers.features import import_features
-from uniter.model.original import DETECTOR
+from uniter.model.checkpoint import DETECTOR
 
 USUAL = "feat_th0.2_max100_min10"
 

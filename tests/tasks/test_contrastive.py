@@ -11,7 +11,7 @@ from tests import forks
 from tests.runs import assert_same_run, finetune
 from uniter import UniterForImageTextRetrieval
 from uniter.errors import UniterError
-from uniter.metrics.retrieval import recalls
+from uniter.metrics.scores import recalls
 from uniter.objectives import itc
 from uniter.tasks.retrieval.contrast import hard_negatives, rerank
 from uniter.train.evaluate import evaluate, open_evaluation

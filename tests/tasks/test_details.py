@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from tests.tasks.problems import COLUMNS, WORDS
 from uniter.batch import to_device
 from uniter.data.examples import write_examples
-from uniter.metrics.retrieval import recalls
+from uniter.metrics.scores import recalls
 from uniter.tasks.finetuning.predictions import write_csv
 from uniter.tasks.retrieval import all_pairs
 from uniter.tasks.steps import Packer

@@ -172,6 +172,4 @@ def test_mrfr_is_correct_when_nearest_to_its_own_region(small_config):
 
 def test_wra_accuracy_counts_ordered_pairs():
     distances, matches = np.array([0.1, 0.6, 0.5, 0.9, 0.6]), np.array([1, 1, 0, 0, 0])
-    assert TABLE["wra"].accuracy(np.stack([distances, matches], axis=1)) == pytest.approx(
-        4 / 6
-    )
+    assert TABLE["wra"].accuracy(np.stack([distances, matches], axis=1)) == pytest.approx(4 / 6)

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from uniter.tasks.finetuning.plan import FinetuningPlan
 import xxhash
 from safetensors.torch import load_file, save_file
 
@@ -22,6 +21,7 @@ from uniter.data.store import FeatureStore, StoreWriter
 from uniter.files import read_json, write_json
 from uniter.importers import vqa
 from uniter.tasks import classification
+from uniter.tasks.finetuning.plan import FinetuningPlan
 from uniter.tasks.vqa import is_benchmark
 from uniter.train.checks.report import check
 from uniter.train.config import FinetuneConfig

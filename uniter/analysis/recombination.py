@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uniter.fusion import Input, Padded
-from uniter.fusion.inputs import take_rows
+from uniter.fusion.base import take_rows
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.task import EXAMPLES_PER_PASS, example_batches, packed_batches

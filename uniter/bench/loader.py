@@ -8,8 +8,8 @@ import torch
 import webdataset
 
 from uniter.bench import setup
-from uniter.bench.contest import Contender, contest
 from uniter.bench.setup import Options
+from uniter.bench.timing import Stepper, compare_speeds
 from uniter.data.prefetch import prefetch
 from uniter.data.store.format import finished_shards
 
@@ -26,10 +26,12 @@ def bench_loader(options: Options) -> dict[str, Any]:
         [[folder]] = (data.features for data in run.config.data_sets())
         ours = {"uniter": (step.examples for step in prefetch(run.task.step, count(), cpu))}
         theirs = {"webdataset": _iterate(list(map(str, finished_shards(folder))), size)}
-        return contest(ours, theirs, "examples", STEPS, options.repeats, cpu, options.profile)
+        return compare_speeds(
+            ours, theirs, "examples", STEPS, options.repeats, cpu, options.profile
+        )
 
 
-def _iterate(shards: list[str], size: int) -> Contender:
+def _iterate(shards: list[str], size: int) -> Stepper:
     samples = (
         s for each in cycle([webdataset.WebDataset(shards, shardshuffle=False)]) for s in each
     )

@@ -9,8 +9,8 @@ from torch import nn
 
 from uniter.bench import setup
 from uniter.bench.baseline import BASELINES, with_padded_encoder
-from uniter.bench.contest import Contender, contest
 from uniter.bench.setup import Options, Setup
+from uniter.bench.timing import Stepper, compare_speeds
 from uniter.bench.training import facts
 from uniter.tasks.retrieval.all_pairs import AllPairs
 from uniter.tasks.steps import Runner
@@ -35,18 +35,18 @@ def bench_scoring(options: Options) -> dict[str, Any]:
         if fits_kernels(run.world, fused.config) and score_with_kernels(run.world, fused, capacity):
             ours["uniter+kernels"] = _ours(run, fused)
         baselines = {name: _baseline(run, compiled) for name, compiled in BASELINES.items()}
-        result = contest(
+        result = compare_speeds(
             ours, baselines, "pairs", 1, options.repeats, run.world.device, options.profile
         )
         return result | facts(run, options)
 
 
-def _ours(run: Setup, model: nn.Module) -> Contender:
+def _ours(run: Setup, model: nn.Module) -> Stepper:
     world = run.world
     yield from _score(run, world.runner(copy.deepcopy(model).to(world.device, world.dtype)))
 
 
-def _baseline(run: Setup, compiled: bool) -> Contender:
+def _baseline(run: Setup, compiled: bool) -> Stepper:
     model = with_padded_encoder(run.model).to(run.world.device, run.world.dtype).eval()
     if compiled:
         model.uniter.encoder.compile_blocks()
@@ -58,6 +58,6 @@ def _baseline(run: Setup, compiled: bool) -> Contender:
     yield from _score(run, replace(run.world.runner(model), call=call))
 
 
-def _score(run: Setup, runner: Runner) -> Contender:
+def _score(run: Setup, runner: Runner) -> Stepper:
     while True:
         yield AllPairs(run.task.corpus, runner, scoring_sharding(run.world)).scores(None).size

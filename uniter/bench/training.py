@@ -8,12 +8,12 @@ import torch
 
 from uniter.bench import setup
 from uniter.bench.baseline import BASELINES, with_padded_encoder
-from uniter.bench.contest import Contender, contest
 from uniter.bench.machine import matmul_limit
 from uniter.bench.setup import Options, Setup
+from uniter.bench.timing import Stepper, compare_speeds
 from uniter.bench.work import Repeated, Work, same_examples
 from uniter.errors import UniterError
-from uniter.ops.precision import DTYPES, Precision
+from uniter.ops.devices import DTYPES, Precision
 from uniter.tasks.steps import Step
 from uniter.train.config import TrainConfig
 from uniter.train.engine import World, build_engine
@@ -42,7 +42,7 @@ def bench_zero(options: Options) -> dict[str, Any]:
         name = f"zero{world.zero_stage}"
         ours = {name: _ours(run, world, dealt, name)}
         plain = {"plain": _ours(run, world.without_deepspeed(), dealt, "plain")}
-        result = contest(
+        result = compare_speeds(
             ours, plain, "tokens", len(dealt), options.repeats, world.device, options.profile
         )
         return result | facts(run, options) | _paths_taken(run, name)
@@ -82,7 +82,7 @@ def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
     theirs = world.without_deepspeed(max(limits, key=limits.__getitem__))
     ours = {"uniter": _ours(run, world, dealt, "uniter")}
     baselines = {name: _baseline(run, theirs, ready, on) for name, on in BASELINES.items()}
-    result = contest(
+    result = compare_speeds(
         ours, baselines, "tokens", len(ready), options.repeats, world.device, options.profile
     )
     limit, padded = limits[world.precision], sum(len(w.lengths) * w.lengths.max() for w in bucketed)
@@ -99,14 +99,14 @@ def _beside_baselines(run: Setup, options: Options) -> dict[str, Any]:
     )
 
 
-def _ours(run: Setup, world: World, work: list[Work], name: str) -> Contender:
+def _ours(run: Setup, world: World, work: list[Work], name: str) -> Stepper:
     """The real loop, with its log, reading real shards while the clock runs."""
     config = _config_of(run, name)
     for step in take_steps(config, world, copy.deepcopy(run.model), None, Repeated(work)):
         yield step.tokens
 
 
-def _baseline(run: Setup, world: World, ready: list[Step], compiled: bool) -> Contender:
+def _baseline(run: Setup, world: World, ready: list[Step], compiled: bool) -> Stepper:
     model = with_padded_encoder(run.model)
     engine = build_engine(world, model, run.config.optimizer)
     if compiled:

@@ -11,7 +11,7 @@ from transformers.pipelines import PIPELINE_REGISTRY
 from uniter.inference.predictor import TOP, Predictor
 from uniter.inference.processor import UniterProcessor
 from uniter.model.loading import HUB_OPTIONS
-from uniter.ops.precision import DTYPES
+from uniter.ops.devices import DTYPES
 
 
 class _Loader:

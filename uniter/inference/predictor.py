@@ -20,7 +20,7 @@ from uniter.loading import load
 from uniter.loading.card import write_card
 from uniter.model.config import UniterConfig
 from uniter.model.loading import HUB_OPTIONS, UniterPreTrainedModel
-from uniter.ops.precision import Precision
+from uniter.ops.devices import Precision
 from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.registry import task_name
 from uniter.tasks.steps import CPU_TOKENS_PER_PACK

@@ -63,8 +63,7 @@ def distances(
 
 
 def _fused_distances(states: Tensor, layout: Layout) -> Tensor:
-    from uniter.ops.kernels.cosines import cosines
-    from uniter.ops.kernels.ipot import ipot
+    from uniter.ops.kernels.ipot import cosines, ipot
 
     cost = 1 - cosines(states, layout)
     is_word = torch.arange(cost.shape[1], device=cost.device) < layout.text_lengths[:, None]

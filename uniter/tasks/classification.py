@@ -16,7 +16,7 @@ from uniter.batch import Layout
 from uniter.config import Probability
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
-from uniter.metrics.classification import LabelCounts, regression_scores
+from uniter.metrics.scores import LabelCounts, regression_scores
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.tasks.finetuning.fusion_head import Link

@@ -15,7 +15,7 @@ from transformers.utils import can_return_tuple
 from uniter.batch import Layout
 from uniter.data.packing import GlobalBatch
 from uniter.files import write_json
-from uniter.metrics.boxes import iou
+from uniter.metrics.scores import iou
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp

@@ -21,8 +21,7 @@ from uniter.config import Location
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.files import write_json
-from uniter.metrics.spelling import answer_key
-from uniter.metrics.vqa import normalise_answer, vote_score, vqa_accuracy
+from uniter.metrics.answers import answer_key, normalise_answer, vote_score, vqa_accuracy
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp

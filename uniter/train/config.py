@@ -17,7 +17,7 @@ from pydantic import (
 from uniter.config import Location, Probability, Section
 from uniter.loading import ModelSettings
 from uniter.objectives import OBJECTIVES
-from uniter.ops.precision import Precision
+from uniter.ops.devices import Precision
 from uniter.tasks.finetuning.fusion_head import FusionSettings
 from uniter.tasks.pretraining.task import PRETRAINING_FORMATS, Pretraining
 from uniter.tasks.registry import task_settings

@@ -19,7 +19,7 @@ from uniter.errors import UniterError
 from uniter.files import write_json
 from uniter.loading import load
 from uniter.model.checkpoint import Checkpoint
-from uniter.ops.precision import Precision
+from uniter.ops.devices import Precision
 from uniter.tasks.pretraining.task import Pretraining, VcrPretraining
 from uniter.tasks.registry import task_name
 from uniter.tasks.steps import SWEEP_SEQUENCES

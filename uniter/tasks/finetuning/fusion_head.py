@@ -11,7 +11,7 @@ from uniter.batch import Vectors
 from uniter.config import Section
 from uniter.errors import UniterError
 from uniter.fusion import DecisionFusion, Input, Padded, build_fusion
-from uniter.fusion.inputs import as_vector
+from uniter.fusion.base import as_vector
 from uniter.fusion.registry import find_fusion
 from uniter.model.config import UniterConfig
 from uniter.model.layers import Dropout, Float32Linear, LayerNorm

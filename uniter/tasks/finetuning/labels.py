@@ -16,7 +16,7 @@ from uniter.batch import ranges, starts_of
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.files import read_json
-from uniter.metrics.spelling import label_key
+from uniter.metrics.answers import label_key
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.task import DownstreamTask

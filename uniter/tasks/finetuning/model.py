@@ -11,7 +11,7 @@ from uniter.batch import Layout, PackedBatch, Vectors
 from uniter.data.packing import Pack
 from uniter.errors import UniterError
 from uniter.fusion import Input
-from uniter.fusion.inputs import take_rows
+from uniter.fusion.base import take_rows
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel

@@ -14,7 +14,7 @@ from uniter.data.packing import GlobalBatch
 from uniter.data.plan import check_has_negatives
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
-from uniter.metrics.retrieval import recalls
+from uniter.metrics.scores import recalls
 from uniter.objectives import itc
 from uniter.tasks.finetuning.predictions import Prediction, write_json_lines
 from uniter.tasks.finetuning.task import DownstreamTask

@@ -1,1 +1,0 @@
-from uniter.fusion.base import as_vector, take_rows  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from uniter.metrics.scores import iou  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from uniter.metrics.scores import recalls  # noqa: F401  SHIM

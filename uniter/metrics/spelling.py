@@ -1,1 +1,0 @@
-from uniter.metrics.answers import answer_key, label_key  # noqa: F401  SHIM

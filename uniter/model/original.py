@@ -1,1 +1,0 @@
-from uniter.model.checkpoint import DETECTOR, convert  # noqa: F401  SHIM

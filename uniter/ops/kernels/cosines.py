@@ -1,1 +1,0 @@
-from uniter.ops.kernels.ipot import cosines  # noqa: F401  SHIM

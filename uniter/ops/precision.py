@@ -1,1 +1,0 @@
-from uniter.ops.devices import DTYPES, Precision, native_precision  # noqa: F401  SHIM
