@@ -16,7 +16,7 @@ from tests.forks import finish, on_cpu
 from tests.runs import finetune, log_lines, pretrain, weights
 from uniter.bench.generated import Lengths, generate
 from uniter.cli.main import main
-from uniter.train.engine.lifeline import COLLECTIVE_TIMEOUT
+from uniter.train.engine.world import COLLECTIVE_TIMEOUT
 
 pytestmark = on_cpu
 

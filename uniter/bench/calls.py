@@ -16,7 +16,7 @@ from uniter.inference.search import PhotoSearch
 from uniter.metrics import vqa_accuracy
 from uniter.model.config import UniterConfig
 from uniter.model.uniter import UniterModel
-from uniter.train.saver import Saver
+from uniter.train.checkpoints import Saver
 
 
 def python_calls(size: Size) -> Iterator[tuple[str, str, Callable[[], Any]]]:

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from transformers import DetrConfig, DetrForObjectDetection
 
-from uniter.bench.contest import Contender, contest
+from uniter.bench.timing import Stepper, compare_speeds
 from uniter.data.store import FeatureStore, Regions
 from uniter.extract import BoxRule, Detector, build_detector, decode_image, extract
 
@@ -32,7 +32,7 @@ def bench_extraction(repeats: int = 3) -> dict[str, Any]:
         singly: dict[str, Regions] = {}
         ours = {"uniter": _extract(folder, detector)}
         theirs = {"one-at-a-time": _one_at_a_time(folder / "photos", detector, singly)}
-        result = contest(ours, theirs, "images", 1, repeats, detector.runtime.device)
+        result = compare_speeds(ours, theirs, "images", 1, repeats, detector.runtime.device)
         return result | _agreement(FeatureStore(folder / "0"), singly)
 
 
@@ -44,12 +44,12 @@ def _draw(folder: Path, images: int) -> None:
         blotches.resize(shape).save(folder / f"{number}.jpg", quality=90)
 
 
-def _extract(folder: Path, detector: Detector) -> Contender:
+def _extract(folder: Path, detector: Detector) -> Stepper:
     for number in count():
         yield extract(folder / "photos", folder / str(number), detector).extracted
 
 
-def _one_at_a_time(photos: Path, detector: Detector, regions: dict[str, Regions]) -> Contender:
+def _one_at_a_time(photos: Path, detector: Detector, regions: dict[str, Regions]) -> Stepper:
     while True:
         for path in photos.iterdir():
             image = detector.resize(decode_image(path.read_bytes()))

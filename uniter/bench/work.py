@@ -55,7 +55,7 @@ class Repeated:
     def validate(self, runner: Runner) -> dict[str, float]:
         return {}
 
-    def merit(self, scores: dict[str, float]) -> None:
+    def validation_score(self, scores: dict[str, float]) -> None:
         return None
 
 

@@ -13,7 +13,7 @@ import xxhash
 from tqdm import tqdm
 
 from uniter.data.store import FeatureStore, Regions
-from uniter.data.store.photos import UNKNOWN, file_stamp, write_photos
+from uniter.data.store.format import UNKNOWN, file_stamp, write_photos
 from uniter.extract.loop import map_ahead
 from uniter.extract.sources import SourceFile
 

@@ -16,8 +16,8 @@ from uniter.data.store.format import DTYPES, MAX_REGIONS
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, Detector, Runtime, build_detector
 from uniter.extract.decode import Photo
+from uniter.extract.detectors import rebuild_detector
 from uniter.extract.loop import find_regions
-from uniter.extract.saved_detector import rebuild_detector
 from uniter.extract.supplied_boxes import normalise_boxes
 from uniter.loading import check_detector
 from uniter.model.config import UniterConfig

@@ -97,7 +97,7 @@ class TrainingPlan(Protocol):
     def validate(self, runner: Runner) -> dict[str, float]:
         """Scores on held-out examples, each counted once on any number of ranks."""
 
-    def merit(self, scores: dict[str, float]) -> float | None:
+    def validation_score(self, scores: dict[str, float]) -> float | None:
         """A run ends with the weights of highest merit; with None, the last ones."""
 
 

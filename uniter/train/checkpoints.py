@@ -27,7 +27,7 @@ from uniter.files import (
     sha256,
     write_json,
 )
-from uniter.train.card import write_card
+from uniter.loading.card import write_card
 from uniter.train.engine import Engine, TrainingState, World
 from uniter.train.engine.flat import Tensors
 

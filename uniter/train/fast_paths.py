@@ -13,7 +13,7 @@ from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.attention import attention_path
 from uniter.ops.kernels import kernels_fit, norm_fits
-from uniter.tasks.task import Step, TrainingPlan
+from uniter.tasks.steps import Step, TrainingPlan
 from uniter.train.config import TrainConfig
 from uniter.train.engine import Engine, World
 from uniter.train.engine.capture import signature_of
@@ -120,7 +120,9 @@ def fits_kernels(world: World, sizes: UniterConfig) -> bool:
     return sizes.has_encoder and layers and kernels_fit(world.device, world.dtype, sizes.head_size)
 
 
-def _sample_steps(task: TrainingPlan, total: int, world: World, model: UniterPreTrainedModel) -> list[Step]:
+def _sample_steps(
+    task: TrainingPlan, total: int, world: World, model: UniterPreTrainedModel
+) -> list[Step]:
     """Load the first few steps of each objective, all from that objective's first data set."""
     kinds: dict[tuple[str, ...], list[Step]] = {}
     for step in map(task.step, range(min(total, STEPS_SEARCHED))):

@@ -124,7 +124,7 @@ class _Loop:
                 self._save_checkpoint()
             raise
         self.log.record_validation(number, scores)
-        self.best.save_if_better(number, self.task.merit(scores))
+        self.best.save_if_better(number, self.task.validation_score(scores))
         self.progress = Progress(number)
         self.log.start_clock()
 

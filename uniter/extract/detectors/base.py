@@ -22,8 +22,7 @@ from uniter.errors import UniterError
 from uniter.extract.box_rule import BoxRule
 from uniter.extract.detectors.weights import identify
 from uniter.extract.detectron2_child.tuning import Tuner
-from uniter.ops.devices import check_supported
-from uniter.ops.precision import DTYPES, native_precision
+from uniter.ops.devices import DTYPES, check_supported, native_precision
 
 # One cell of a ResNet's last feature map.
 MIN_SIDE = 32

@@ -20,9 +20,8 @@ from uniter.data.cache import entry_name
 from uniter.data.store import FeatureStore, Manifest, StoreWriter
 from uniter.data.store.format import MANIFEST
 from uniter.errors import UniterError
-from uniter.extract.decode import FORMATS, decode_reduced
+from uniter.extract.decode import FORMATS, decode_reduced, raised_limits
 from uniter.extract.loop import find_regions
-from uniter.extract.pillow_limits import raised_limits
 from uniter.extract.sources import SourceFile
 from uniter.inference.regions import RegionFinder
 from uniter.inference.search.index import Index, Memo, lacking, places_in

@@ -44,7 +44,7 @@ class FinetuningPlan:
         scores = self.validation.evaluate(runner).scores if self.validation else {}
         return {f"{self._name}/{name}": value for name, value in scores.items()}
 
-    def merit(self, scores: dict[str, float]) -> float | None:
+    def validation_score(self, scores: dict[str, float]) -> float | None:
         sign = self.train.metrics[self._metric]
         return sign * scores[f"{self._name}/{self._metric}"] if scores else None
 

@@ -121,7 +121,7 @@ class PretrainingPlan:
     def validate(self, runner: Runner) -> dict[str, float]:
         return {k: v for split in self._validations for k, v in split.scores(runner).items()}
 
-    def merit(self, scores: dict[str, float]) -> None:
+    def validation_score(self, scores: dict[str, float]) -> None:
         return None
 
 

@@ -25,13 +25,9 @@ from transformers.integrations import unset_hf_deepspeed_config
 from uniter.config import find_config
 from uniter.errors import UniterError
 from uniter.files import read_json
-from uniter.ops.devices import check_supported
-from uniter.ops.precision import DTYPES, Precision, native_precision
-from uniter.tasks.task import Runner
-from uniter.train import signals
 from uniter.ops.devices import DTYPES, Precision, check_supported, native_precision
 from uniter.tasks.steps import Runner
-from uniter.train.engine.lifeline import COLLECTIVE_TIMEOUT, Lifeline, join_lifeline
+from uniter.train import signals
 from uniter.train.signals import PROCESS
 
 HEARTBEAT_SECONDS = 0.25

@@ -1,1 +1,0 @@
-from uniter.extract.decode import raised_limits  # noqa: F401  SHIM

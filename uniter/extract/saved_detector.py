@@ -1,1 +1,0 @@
-from uniter.extract.detectors import rebuild_detector  # noqa: F401  SHIM

@@ -1,1 +1,0 @@
-from uniter.train.engine.world import COLLECTIVE_TIMEOUT  # noqa: F401  SHIM

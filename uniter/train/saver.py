@@ -1,1 +1,0 @@
-from uniter.train.checkpoints import Saver  # noqa: F401  SHIM
