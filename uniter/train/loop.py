@@ -32,7 +32,7 @@ def train(
     world: World,
     model: UniterPreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
-    task: Task,
+    task: TrainingPlan,
 ) -> None:
     """Train from the newest checkpoint, if there is one, and save `OUTPUT/model`.
 
