@@ -30,7 +30,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def real_data():
-    """Data sets that we may not redistribute."""
+    """Return the folder of the data sets that we may not redistribute."""
     default = Path(__file__).parents[2] / "shared" / "data"
     folder = Path(os.environ.get("UNITER_TEST_DATA", default))
     if not folder.is_dir():
@@ -48,16 +48,16 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def small_data(tmp_path_factory):
-    """Generated `examples`, `features` and `tokenizer`. No size is a multiple of two ranks."""
+    """Generate `examples`, `features` and `tokenizer`, in sizes that two ranks cannot halve."""
     folder = tmp_path_factory.mktemp("small_data")
-    regions = Lengths(least=2, mean=7, deviation=4, most=20)
+    regions = Lengths(minimum=2, mean=7, deviation=4, maximum=20)
     generate(folder, 40, 101, feature_size=25, num_classes=7, regions=regions, validation_images=7)
     return folder
 
 
 @pytest.fixture(scope="session")
 def small_config(small_data):
-    """A config that trains every objective in twelve steps, with clipping that bites."""
+    """Write a config that trains every objective in twelve steps, with clipping that bites."""
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
     (small_data / "model.json").write_text(json.dumps(sizes | {"intermediate_size": 48}))
     config = {

@@ -51,8 +51,6 @@ def test_a_good_command_leaves_nothing_on_stderr_at_exit(small_config):
     """Frozen or leaked objects make Triton's bindings print there, after the command has ended."""
     script = "import sys, triton.compiler; from uniter.cli.main import main; status = main()"
     script += "; print('ended', file=sys.stderr); sys.exit(status)"
-    # Named so, the program gets the command's own settings of the garbage collector.
-    command = [sys.executable, "-c", f"import sys; sys.argv[0] = 'uniter'; {script}"]
-    command += ["check", small_config, "output=unused"]
+    command = [sys.executable, "-c", script, "check", small_config, "output=unused"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and result.stderr.endswith("ended\n"), result.stderr

@@ -1,1 +1,1 @@
-"""Side-by-side benchmarks and their baselines."""
+"""The benchmarks of `uniter bench`, with their baselines and their generated data."""

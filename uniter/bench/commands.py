@@ -1,4 +1,4 @@
-"""The CPU time of every command and public Python call, on a small and a large input."""
+"""The CPU time of every command and public Python call, on a small and a large generated input."""
 
 import io
 import os
@@ -8,154 +8,239 @@ import shlex
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
-from unittest import mock
+from typing import Any, NamedTuple
 
 import torch
+from safetensors.torch import save_file
+from torchvision.models import resnet50
 
-from uniter.bench.calls import python_calls
-from uniter.bench.command_inputs import Size, write_inputs
-from uniter.bench.machine import describe
+from uniter.bench.generated import CAPTIONS_PER_IMAGE, generate, generate_photos
+from uniter.bench.timing import describe_machine
+from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.extract import Runtime
+from uniter.files import write_json
+from uniter.fusion import build_fusion
+from uniter.inference.explain import explain
+from uniter.inference.predictor import Predictor
+from uniter.inference.search import PhotoSearch
+from uniter.metrics import vqa_accuracy
+from uniter.model.config import UniterConfig
+from uniter.model.uniter import UniterModel
+from uniter.tasks.finetuning.predictions import write_csv
+from uniter.train.checkpoints import Saver
 
-SMALL = Size(images=4, photos=1, steps=2, batch=1, model="tiny")
-LARGE = Size(images=1000, photos=50, steps=100, batch=256, model="base")
-LEAST_SECONDS = 0.2  # for which a Python call is repeated
-NO_WORK = {"small input": "", "small": 0.0, "large input": "", "large": 0.0}
+# So small that what surrounds the model shows.
+MODEL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+IMPORTS = ("import uniter", "from uniter import Predictor")
+MIN_SECONDS = 0.2  # for which a Python call is repeated
+ROWS_PER_IMAGE = 100  # of the table to import
 
-TRAIN = "run.yaml steps={steps}"
-DATA = "data.examples=examples data.features=features"
-SPLIT = "--examples examples --features features --split val"
-VQA = "task.name=vqa task.min_answer_count=1"
-DETECTOR = "--detector grid --weights ../resnet.safetensors"
-OTHER = "--allow-other-detector --num-boxes 10"
-PHOTO = f"--image photos/0.jpg --text '{{text}}' {DETECTOR} {OTHER}"
 
-# Name -> its input, and its arguments. Later commands read what earlier ones write.
-COMMANDS = {
-    "--help": ("", "--help"),
-    "import": ("{rows:,} rows", "import vqa rows.csv --out imported"),
-    "extract": ("{photos} photos", f"extract photos --out extracted {DETECTOR}"),
-    "check": ("{examples:,} examples", f"check {TRAIN} {DATA} {VQA} output=vqa"),
-    "pretrain": (
-        "{steps} steps",
-        f"pretrain {TRAIN} {DATA.replace('data.', 'data.all.')} output=pretrained",
-    ),
-    "finetune": ("{steps} steps", f"finetune {TRAIN} {DATA} {VQA} output=vqa"),
-    "finetune, contrastive": (
-        "{steps} steps",
-        f"finetune {TRAIN} {DATA} task.name=retrieval task.contrastive=true output=retrieval",
-    ),
-    "evaluate": ("{held_out:,} examples", f"evaluate vqa/model {SPLIT} --out scores"),
-    "evaluate, pretrained": ("{held_out:,} examples", f"evaluate pretrained/model {SPLIT}"),
-    "predict, one photo": ("{words} words", f"predict vqa/model {PHOTO}"),
-    "predict, a table": (
-        "{examples:,} rows",
-        "predict vqa/model --table questions.csv --features features --out answers.jsonl",
-    ),
-    "search": ("{images:,} images", "search retrieval/model --images features --text '{text}'"),
-    "explain": ("{words} words", f"explain vqa/model {PHOTO} --out a.png --out a.html"),
-    "report": ("{steps} steps", "report pretrained vqa"),
-    "compare": (
-        "2 runs of {steps} steps",
-        f"compare {TRAIN} {DATA} {VQA} output=both --fusions plain,gmu --seeds 1 --split val",
-    ),
-    "analyse": (
-        "{recombined} examples",
-        f"analyse both/gmu/0/model {SPLIT} --count {{recombined}}",
-    ),
-}
+class Size(NamedTuple):
+    """The size of each input. `model` is a preset, for the calls whose time depends on it."""
+
+    images: int
+    held_out: int  # of the images
+    photos: int
+    steps: int
+    batch: int
+    words: int
+    model: str
+
+    @property
+    def examples(self) -> int:
+        return self.images * CAPTIONS_PER_IMAGE
+
+    @property
+    def text(self) -> str:
+        return " ".join(f"w{number}" for number in range(self.words))
+
+
+SMALL = Size(images=4, held_out=2, photos=1, steps=2, batch=1, words=4, model="tiny")
+LARGE = Size(images=1000, held_out=200, photos=50, steps=100, batch=256, words=60, model="base")
 
 
 def bench_commands() -> dict[str, Any]:
-    """A command's `small` and `large` are its work alone, with everything imported already.
+    """Time each command and call on one thread. Only commands use a GPU, if there is one.
 
-    Its `start-up` is what a process of its own takes beyond that, on the small input. Commands
-    use a GPU if there is one, and Python calls never do.
+    A command's `small` and `large` are its work alone, with everything imported already. Its
+    `start-up` is what a new process takes beyond that, on the small input.
     """
-    with TemporaryDirectory(prefix="uniter-bench-") as scratch, _one_thread():
-        root = Path(scratch)
-        _time_commands(root / "warm-up", SMALL, _in_this_process)
-        whole = _time_commands(root / "processes", SMALL, _in_a_new_process)
-        cases: dict[str, dict[str, Any]] = {}
-        for label, size in {"small": SMALL, "large": LARGE}.items():
-            found = _time_commands(root / label, size, _in_this_process)
-            with _inside(root / label):
-                found |= {name: (on, _repeated(call)) for name, on, call in python_calls(size)}
-            for name, (on, seconds) in found.items():
-                cases.setdefault(name, {}).update({f"{label} input": on, label: seconds})
-        for name, (_, seconds) in whole.items():
+    cases: dict[str, dict[str, Any]] = defaultdict(dict)
+    with workspace(SMALL):  # for the imports
+        for _, _, line in command_lines(SMALL):
+            run_here(line)
+    for label, size in {"small": SMALL, "large": LARGE}.items():
+        with workspace(size):
+            for name, about, line in command_lines(size):
+                cases[name] |= {f"{label} input": about, label: cpu_seconds(run_here, line)}
+            for name, about, call in python_calls(size):
+                cases[name] |= {f"{label} input": about, label: _mean_seconds(call)}
+    with workspace(SMALL):
+        for name, _, line in command_lines(SMALL):
+            seconds = cpu_seconds(run_python, f"-m uniter {line}")
             cases[name]["start-up"] = seconds - cases[name]["small"]
-        cases["import uniter"] = NO_WORK | {"start-up": _python_seconds(["-c", "import uniter"])}
-        return {"cases": cases} | describe(Runtime().device)
+        for statement in IMPORTS:
+            cases[statement] = {"small input": "", "small": 0.0, "large input": "", "large": 0.0}
+            cases[statement]["start-up"] = cpu_seconds(run_python, f"-c '{statement}'")
+        return {"cases": cases} | describe_machine(Runtime().device)
 
 
-def _time_commands(
-    folder: Path, size: Size, run: Callable[[list[str]], float]
-) -> dict[str, tuple[str, float]]:
-    write_inputs(folder, size)
-    facts = asdict(size) | size.derived()
-    with _inside(folder):
-        return {
-            name: (on.format(**facts), run(shlex.split(line.format(**facts))))
-            for name, (on, line) in COMMANDS.items()
-        }
+def command_lines(size: Size) -> Iterator[tuple[str, str, str]]:
+    """Yield each command's name, its input in words, and its arguments.
+
+    Later commands read what earlier ones write.
+    """
+    detector = "--detector grid --weights resnet.safetensors"
+    yield "--help", "", "--help"
+    yield "import", f"{ROWS_PER_IMAGE * size.images:,} rows", "import vqa rows.csv --out imported"
+    yield "extract", f"{size.photos} photos", f"extract photos --out extracted {detector}"
+
+    run, steps = f"run.yaml steps={size.steps}", f"{size.steps} steps"
+    pretraining = f"{run} data.all.examples=examples data.all.features=features"
+    finetuning = f"{run} data.examples=examples data.features=features"
+    vqa = f"{finetuning} task.name=vqa task.min_answer_count=1"
+    retrieval = f"{finetuning} task.name=retrieval task.contrastive=true"
+    yield "check", f"{size.examples:,} examples", f"check {vqa} output=vqa"
+    yield "pretrain", steps, f"pretrain {pretraining} output=pretrained"
+    yield "finetune", steps, f"finetune {vqa} output=vqa"
+    yield "finetune, contrastive", steps, f"finetune {retrieval} output=retrieval"
+
+    split = "--examples examples --features features --split val"
+    held_out = f"{size.held_out * CAPTIONS_PER_IMAGE:,} examples"
+    yield "evaluate", held_out, f"evaluate vqa/model {split} --out scores"
+    yield "evaluate, pretrained", held_out, f"evaluate pretrained/model {split}"
+
+    text, words = f"--text '{size.text}'", f"{size.words} words"
+    photo = f"--image photos/0.jpg {text} {detector} --allow-other-detector --num-boxes 10"
+    table = "--table questions.csv --features features --out answers.jsonl"
+    yield "predict, one photo", words, f"predict vqa/model {photo}"
+    yield "predict, a table", f"{size.examples:,} rows", f"predict vqa/model {table}"
+    yield "search", f"{size.images:,} images", f"search retrieval/model --images features {text}"
+    yield "explain", words, f"explain vqa/model {photo} --out a.png --out a.html"
+    yield "report", steps, "report pretrained vqa"
+
+    fusions, count = "--fusions plain,gmu --seeds 1 --split val", min(size.images, 60)
+    yield "compare", f"2 runs of {steps}", f"compare {vqa} output=both {fusions}"
+    yield "analyse", f"{count} examples", f"analyse both/gmu/0/model {split} --count {count}"
 
 
-def _in_this_process(arguments: list[str]) -> float:
-    start, output = time.process_time(), io.StringIO()
-    with mock.patch("sys.argv", ["", *arguments]), redirect_stdout(output), redirect_stderr(output):
+def python_calls(size: Size) -> Iterator[tuple[str, str, Callable[[], Any]]]:
+    """Yield each call's name, its input in words, and the call. The commands must have run."""
+    store = FeatureStore("features")
+    stored, batch = f"{len(store):,} images", f"a batch of {size.batch}"
+    yield "FeatureStore()", stored, lambda: FeatureStore("features")
+    yield "store[row]", stored, lambda: [store[row] for row in range(len(store))]
+
+    images, query = [store[row] for row in range(size.batch)], size.text
+    texts = [f"w{number} w1 w2 w3 w4 w5 w6 w7 w8 w9" for number in range(size.batch)]
+    examples = [{"image": image, "text": text} for image, text in zip(images, texts, strict=True)]
+    load = partial(Predictor.from_pretrained, device="cpu")
+    predictor, retriever = load("vqa/model"), load("retrieval/model")
+    answers = f"{len(predictor.model.config.labels):,} answers"
+    yield "Predictor.from_pretrained", answers, lambda: load("vqa/model")
+    yield "UniterProcessor", batch, lambda: predictor.processor(images, texts)
+    yield "Predictor", batch, lambda: predictor.batch(examples)
+    yield "explain()", f"{size.words} words", lambda: explain(predictor, images[0], query)
+    search = PhotoSearch(retriever, "features")
+    yield "PhotoSearch", stored, lambda: search(query)
+
+    inputs, infer = predictor.processor(images, texts), torch.inference_mode()
+    yield "forward, VQA", batch, infer(lambda: predictor.model(**inputs))
+    yield "forward, contrastive", batch, infer(lambda: retriever.model(**inputs))
+    new = UniterModel(UniterConfig.from_preset(size.model))
+    Saver(new, None).write(Path("encoder"), new.state_dict())
+    yield "from_pretrained", size.model, lambda: UniterModel.from_pretrained("encoder")
+    encoder, one = UniterModel.from_pretrained("encoder"), predictor.processor(images[0], texts[0])
+    yield "forward, one example", size.model, infer(lambda: encoder(**one))
+
+    widths = [8 * size.batch] * 3
+    fusion, vectors = build_fusion("lmf", widths, 32), [torch.randn(size.batch, w) for w in widths]
+    yield "build_fusion", f"LMF, {widths[0]:,} wide", lambda: build_fusion("lmf", widths, 32)
+    yield "fusion()", f"{batch}, {widths[0]:,} wide", infer(lambda: fusion(vectors))
+    votes = [[f"{n % 50} dogs", "Two dogs.", *["a dog"] * 8] for n in range(size.examples)]
+    questions = f"{len(votes):,} questions"
+    yield "vqa_accuracy", questions, lambda: [vqa_accuracy("dog", vote) for vote in votes]
+
+
+@contextmanager
+def workspace(size: Size) -> Iterator[None]:
+    """Enter a scratch folder that holds the inputs and a cache of its own, on one thread.
+
+    Threads that wait for each other would count as work.
+    """
+    environment, threads = os.environ.copy(), torch.get_num_threads()
+    with TemporaryDirectory(prefix="uniter-bench-") as scratch, chdir(scratch):
         try:
+            os.environ.update(UNITER_CACHE=f"{scratch}/cache", OMP_NUM_THREADS="1")
+            torch.set_num_threads(1)
+            _write_inputs(Path(scratch), size)
+            yield
+        finally:
+            os.environ.clear()
+            os.environ.update(environment)
+            torch.set_num_threads(threads)
+
+
+def _write_inputs(folder: Path, size: Size) -> None:
+    generate(folder, size.images, validation_images=size.held_out)
+    generate_photos(folder / "photos", size.photos, [(640, 480)], quality=75)
+    save_file(resnet50(zero_init_residual=True).state_dict(), folder / "resnet.safetensors")
+    for name, count in {"rows": ROWS_PER_IMAGE * size.images, "questions": size.examples}.items():
+        rows = [
+            (f"{n % size.images}.jpg", f"w{n % 97} w{n % 89}", f"a{n % 7}") for n in range(count)
+        ]
+        write_csv(folder / f"{name}.csv", [("image", "question", "answer"), *rows])
+
+    write_json(folder / "model.json", MODEL | {"intermediate_size": 64})
+    model = {"preset": "model.json", "from_scratch": True, "tokenizer": "tokenizer"}
+    run = {"examples_per_step": 8, "precision": "fp32", "compile": False, "log_every": 1}
+    write_json(folder / "run.yaml", {"model": model, **run})
+
+
+def run_here(line: str) -> None:
+    """Run `uniter LINE` in this process."""
+    argv, output = sys.argv, io.StringIO()
+    sys.argv = ["uniter", *shlex.split(line)]
+    try:
+        with redirect_stdout(output), redirect_stderr(output):
             runpy.run_module("uniter", run_name="__main__")
-        except SystemExit as end:
-            if end.code:
-                raise UniterError(f"{shlex.join(arguments)} failed:\n{output.getvalue()}") from end
-    return time.process_time() - start
+    except SystemExit as end:
+        if end.code:
+            raise UniterError(f"{line} failed:\n{output.getvalue()}") from end
+    finally:
+        sys.argv = argv
 
 
-def _in_a_new_process(arguments: list[str]) -> float:
-    return _python_seconds(["-m", "uniter", *arguments])
-
-
-def _python_seconds(arguments: list[str]) -> float:
-    used = partial(resource.getrusage, resource.RUSAGE_CHILDREN)
-    before = used()
-    process = subprocess.run([sys.executable, *arguments], capture_output=True, text=True)
+def run_python(line: str) -> None:
+    """Run `python LINE` in a new process."""
+    process = subprocess.run([sys.executable, *shlex.split(line)], capture_output=True, text=True)
     if process.returncode:
-        raise UniterError(f"{shlex.join(arguments)} failed:\n{process.stderr}")
-    return used().ru_utime + used().ru_stime - before.ru_utime - before.ru_stime
+        raise UniterError(f"{line} failed:\n{process.stderr}")
 
 
-def _repeated(call: Callable[[], Any]) -> float:
+def cpu_seconds(run: Callable[[str], None], line: str) -> float:
+    start = _cpu_clock()
+    run(line)
+    return _cpu_clock() - start
+
+
+def _cpu_clock() -> float:
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.process_time() + children.ru_utime + children.ru_stime
+
+
+def _mean_seconds(call: Callable[[], Any]) -> float:
     call()
     start, count = time.process_time(), 0
-    while not count or time.process_time() - start < LEAST_SECONDS:
+    while not count or time.process_time() - start < MIN_SECONDS:
         call()
         count += 1
     return (time.process_time() - start) / count
-
-
-@contextmanager
-def _inside(folder: Path) -> Iterator[None]:
-    """With a cache of its own, so that the user's stays clean."""
-    with chdir(folder), mock.patch.dict(os.environ, UNITER_CACHE=str(folder / "cache")):
-        yield
-
-
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """Threads that wait for each other would count as work."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        with mock.patch.dict(os.environ, OMP_NUM_THREADS="1"):
-            yield
-    finally:
-        torch.set_num_threads(threads)

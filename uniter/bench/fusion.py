@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from tqdm import tqdm
 
-from uniter.bench.machine import describe
+from uniter.bench.timing import describe_machine
 from uniter.fusion import Input, Padded, build_fusion
 
 STEPS = 50  # of each sequence
@@ -48,13 +48,13 @@ CASES = [
 ]
 
 
-def bench_fusion(repeats: int = 15) -> dict[str, Any]:
+def bench_fusion(repeats: int) -> dict[str, Any]:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     # With one thread, CPU time is the same measure, less what other programs take.
     clock = "cpu" if not on_gpu and torch.get_num_threads() == 1 else "wall"
     timer = time.process_time if clock == "cpu" else time.perf_counter
-    return describe(device) | {
+    return describe_machine(device) | {
         "clock": clock,
         "cases": [_compare(case, repeats, device, timer) for case in tqdm(CASES, "Timing")],
     }
@@ -85,14 +85,8 @@ def _compare(
     forwards = [lambda: fusion(inputs), lambda: formula.compute(inputs, *weights)]
     turns = [list(map(milliseconds, forwards)) for _ in range(repeats + 1)]
     ours, direct = map(median, zip(*turns[1:], strict=True))
-    return {
-        "fusion": case.fusion,
-        "input_dims": case.input_dims,
-        "output_dim": case.output_dim,
-        "batch": case.batch,
-        "milliseconds": {"uniter": ours, "direct": direct},
-        "speedup": direct / ours,
-    }
+    sizes = {key: getattr(case, key) for key in ("fusion", "input_dims", "output_dim", "batch")}
+    return sizes | {"milliseconds": {"uniter": ours, "direct": direct}, "speedup": direct / ours}
 
 
 def _inputs(case: Case, device: torch.device) -> list[Input]:
@@ -167,7 +161,7 @@ def _mldl_early(fusion: Any) -> Formula:
 
     def compute(x: list[Padded]) -> Tensor:
         steps = zip(*(stream.values.unbind(1) for stream in x), strict=True)
-        fused = torch.stack([_weighed(fusion, step[:-1], step[-1]) for step in steps], 1)
+        fused = torch.stack([_gated(fusion, step[:-1], step[-1]) for step in steps], 1)
         return fusion.output(read(Padded(fused, x[0].mask)))
 
     read = _packed_bilstm(fusion.lstm)
@@ -179,7 +173,7 @@ def _mldl_late(fusion: Any) -> Formula:
 
     def compute(x: list[Any]) -> Tensor:
         pooled = [read(stream) for read, stream in zip(readers, x, strict=False)]
-        return fusion.output(_weighed(fusion, pooled, x[-1]))
+        return fusion.output(_gated(fusion, pooled, x[-1]))
 
     readers = list(map(_packed_bilstm, fusion.lstms))
     return Formula(compute, [])
@@ -189,7 +183,7 @@ def _with_one(x: Tensor) -> Tensor:
     return torch.cat([x, x.new_ones(len(x), 1)], 1)
 
 
-def _weighed(fusion: Any, x: Any, side: Tensor) -> Tensor:
+def _gated(fusion: Any, x: Any, side: Tensor) -> Tensor:
     d = fusion.gate(side).softmax(1)
     return torch.cat([d[:, [m]] * fusion.phi(W(x[m])) for m, W in enumerate(fusion.projections)], 1)
 

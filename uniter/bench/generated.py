@@ -1,48 +1,51 @@
-"""Generated data with the sizes of the paper's: real stores and tables, random contents."""
+"""Writing real stores, tables and photos with random contents, at the sizes of the paper's data."""
 
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 from transformers import BertTokenizer
 
 from uniter.data.examples import write_examples
 from uniter.data.store import Manifest, Regions, StoreWriter
 
 SPECIAL_TOKENS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+VOCAB_SIZE = 28_996  # as in BERT
+ANSWERS = 3129  # as in VQA v2
 CAPTIONS_PER_IMAGE = 5
 
 
 @dataclass(frozen=True)
 class Lengths:
-    """A shifted gamma distribution, cut off at `most`."""
+    """A gamma distribution of lengths, shifted to start at `minimum` and cut off at `maximum`."""
 
-    least: int
+    minimum: int
     mean: float
     deviation: float
-    most: int
+    maximum: int
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        excess = self.mean - self.least
+        excess = self.mean - self.minimum
         values = rng.gamma((excess / self.deviation) ** 2, self.deviation**2 / excess, count)
-        return (self.least + values.round()).clip(max=self.most).astype(int)
+        return (self.minimum + values.round()).clip(max=self.maximum).astype(int)
 
 
-TEXT_TOKENS = Lengths(least=6, mean=14, deviation=5, most=62)  # with CLS and SEP
-REGIONS = Lengths(least=10, mean=36, deviation=17, most=100)
-MIXES = {
+TEXT_TOKENS = Lengths(minimum=6, mean=14, deviation=5, maximum=62)  # with CLS and SEP
+REGIONS = Lengths(minimum=10, mean=36, deviation=17, maximum=100)
+LENGTHS = {
     "paper": (TEXT_TOKENS, REGIONS),
-    "short": (TEXT_TOKENS, Lengths(least=10, mean=12, deviation=2, most=20)),
-    "long": (Lengths(least=20, mean=45, deviation=10, most=62), Lengths(36, 75, 15, 100)),
+    "short": (TEXT_TOKENS, Lengths(10, 12, 2, 20)),
+    "long": (Lengths(20, 45, 10, 62), Lengths(36, 75, 15, 100)),
 }
-ANSWERS = 3129  # as in VQA v2
 
 
 def generate(
     folder: Path,
     images: int,
-    vocab_size: int = 28996,
+    vocab_size: int = VOCAB_SIZE,
     feature_size: int = 2048,
     num_classes: int = 1601,
     regions: Lengths = REGIONS,
@@ -60,7 +63,7 @@ def generate(
         detector={"name": "generated"}, feature_size=feature_size, num_classes=num_classes
     )
     # Images take their regions from one pool, which is quicker than drawing them all.
-    pool = 10 * regions.most
+    pool = 10 * regions.maximum
     features = rng.exponential(0.5, (pool, feature_size)).astype(np.float16)
     soft_labels = rng.dirichlet(np.full(num_classes, 0.05), pool).astype(np.float16)
     with StoreWriter(folder / "features", manifest) as store:
@@ -70,7 +73,7 @@ def generate(
             labels = soft_labels[rows] if num_classes else None
             store.add(f"{image}.jpg", Regions(features[rows], boxes, rng.random(count), labels))
 
-    rows_of_table = (
+    examples = (
         {
             "id": str(number),
             "text": " ".join(words[i] for i in rng.integers(len(words), size=length - 2)),
@@ -80,4 +83,13 @@ def generate(
         }
         for number, length in enumerate(text.draw(images * captions_per_image, rng))
     )
-    write_examples(folder / "examples", rows_of_table, {"answers": pa.list_(pa.string())})
+    write_examples(folder / "examples", examples, {"answers": pa.list_(pa.string())})
+
+
+def generate_photos(folder: Path, count: int, sizes: list[tuple[int, int]], quality: int) -> None:
+    """Write JPEGs of coloured blotches, which take each of `sizes` (width, height) in turn."""
+    folder.mkdir()
+    rng = np.random.default_rng(0)
+    for number, size in zip(range(count), cycle(sizes)):
+        blotches = Image.fromarray(rng.integers(256, size=(60, 80, 3), dtype=np.uint8))
+        blotches.resize(size).save(folder / f"{number}.jpg", quality=quality)

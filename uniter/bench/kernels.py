@@ -18,7 +18,7 @@ from tqdm import tqdm
 
 from uniter.batch import Layout, to_device
 from uniter.bench.generated import REGIONS, TEXT_TOKENS
-from uniter.bench.machine import describe
+from uniter.bench.timing import describe_machine
 from uniter.ops.attention import FlashAttention, GroupedAttention, ReferenceAttention
 from uniter.ops.ipot import ipot, reference_ipot
 from uniter.ops.kernels import HEAD_SIZE, device_fits
@@ -72,7 +72,7 @@ def bench_kernels() -> dict[str, Any]:
     fits = device_fits(work.device)
     cases = CASES if fits else {"batched_ipot": partial(_transport, ipot, _one_at_a_time)}
     torch.manual_seed(0)
-    return describe(work.device) | {
+    return describe_machine(work.device) | {
         "triton_kernels": fits,
         "examples": work.examples,
         "tokens": work.tokens,
@@ -180,7 +180,7 @@ def _gelu(work: Workload) -> Case:
 
 def _transport(ours: Callable, baseline: Callable, work: Workload) -> Case:
     """Build a case of IPOT on cosine costs, padded to the longest text and the most regions."""
-    sides = TEXT_TOKENS.most, REGIONS.most
+    sides = TEXT_TOKENS.maximum, REGIONS.maximum
     x, y = (F.normalize(work.normal(work.examples, n, work.width).float(), dim=2) for n in sides)
     masks = [
         torch.from_numpy(np.arange(side) < lengths[:, None]).to(work.device)

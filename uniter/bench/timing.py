@@ -1,20 +1,25 @@
-"""Timing of several implementations in turns, so that a slow spell of the machine falls on all."""
+"""Measuring the speed and memory of several implementations of one job, and the machine's limit."""
 
+import ctypes
+import platform
+import re
 import sys
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from itertools import islice
+from pathlib import Path
 from statistics import median
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
-from uniter.bench.machine import describe, watch_memory
+from uniter.model.config import UniterConfig
 from uniter.ops.devices import clock
 
 PROFILED_OPERATORS = 20
+MATMUL_SECONDS, MATMUL_SAMPLES = 0.4, 9
 
 # An endless generator that does one step for each `next`, and yields how many units that was.
 Stepper = Generator[int, None, None]
@@ -44,12 +49,13 @@ def compare_speeds(
         bar = stack.enter_context(tqdm(desc="Timing", total=len(steppers) * (repeats + 1)))
         for name, stepper in steppers.items():
             stack.enter_context(closing(stepper))
-            peak, start = watch_memory(device), clock(device)
+            peak, start = _watch_memory(device), clock(device)
             next(stepper)
             first_step[name] = clock(device) - start
             sum(islice(stepper, warm_up - 1))
             memory[name] = peak() / 1e9
             bar.update()
+        # They take turns, so that a slow spell of the machine falls on all.
         for name, stepper in [*steppers.items()] * repeats:
             start = clock(device)
             speeds[name].append(sum(islice(stepper, steps)) / (clock(device) - start))
@@ -60,7 +66,7 @@ def compare_speeds(
     medians = {name: median(values) for name, values in speeds.items()}
     fastest_baseline = max(medians[name] for name in baselines)
     speedups = {name: medians[name] / fastest_baseline for name in ours}
-    return describe(device) | {
+    return describe_machine(device) | {
         "unit": unit,
         "steps_per_pass": steps,
         f"{unit}_per_second": medians,
@@ -71,6 +77,54 @@ def compare_speeds(
         "speedups": speedups,
         "profiles": profiles,
     }
+
+
+def describe_machine(device: torch.device) -> dict[str, Any]:
+    on_gpu = device.type == "cuda"
+    name = torch.cuda.get_device_name(device) if on_gpu else f"cpu ({platform.machine()})"
+    return {"device": name, "threads": torch.get_num_threads(), "torch": torch.__version__}
+
+
+def matmul_limit(
+    config: UniterConfig, tokens: int, device: torch.device, dtype: torch.dtype
+) -> float:
+    """Return the tokens per second of a step that was only the encoder's matrix multiplications."""
+    width, inner = config.hidden_size, config.intermediate_size
+    layers = [
+        [torch.randn(size, device=device).to(dtype) for size in [(tokens, m), (n, m), (tokens, n)]]
+        for m, n in [(width, 3 * width), (width, width), (width, inner), (inner, width)]
+    ]
+
+    def seconds_per_block(blocks: int) -> float:
+        start = clock(device)
+        for inputs, weight, gradient in layers * blocks:
+            torch.mm(inputs, weight.T), torch.mm(gradient, weight), torch.mm(gradient.T, inputs)
+        return (clock(device) - start) / blocks
+
+    seconds_per_block(1)  # warms up
+    blocks = int(MATMUL_SECONDS / seconds_per_block(1)) + 1
+    seconds = median(seconds_per_block(blocks) for _ in range(MATMUL_SAMPLES))
+    return tokens / seconds / config.num_hidden_layers
+
+
+def _watch_memory(device: torch.device) -> Callable[[], int]:
+    """Return a function that gives the peak from now on, in bytes over what is in use now.
+
+    On a GPU it counts tensors, without the allocator's spare blocks. On a CPU it is the process's.
+    """
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        return lambda: torch.cuda.max_memory_allocated(device) - before
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that was freed earlier would be reused unseen
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _resident_peak()
+    return lambda: _resident_peak() - before
+
+
+def _resident_peak() -> int:
+    [kilobytes] = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return 1024 * int(kilobytes)
 
 
 def _profile(stepper: Stepper, steps: int, device: torch.device) -> dict[str, float]:

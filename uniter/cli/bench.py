@@ -5,52 +5,51 @@ import json
 import pkgutil
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 from typing import Any
 
+from uniter.cli.process import tune_process
 from uniter.cli.tables import markdown_table
 
-# Each runs on generated data, and takes the same options.
-CONTESTS = {
-    "pretrain": ("training:bench_pretrain", "pretraining, beside transformers' layers"),
-    "zero": ("training:bench_zero", "pretraining under DeepSpeed, beside our plain engine"),
-    "vqa": ("training:bench_vqa", "finetuning for VQA, beside transformers' layers"),
-    "retrieval": ("scoring:bench_scoring", "scoring all pairs, beside transformers' layers"),
-    "loader": ("loader:bench_loader", "loading steps, beside iterating with webdataset"),
+# These build a run on generated data, and take the same options.
+THROUGHPUT = {
+    "pretrain": "pretraining, beside transformers' layers",
+    "zero": "pretraining under DeepSpeed, beside our plain engine",
+    "vqa": "finetuning for VQA, beside transformers' layers",
+    "retrieval": "scoring all pairs, beside transformers' layers",
+    "loader": "loading steps, beside iterating with webdataset",
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    benchmarks = parser.add_subparsers(required=True, metavar="BENCHMARK")
+    benchmarks = parser.add_subparsers(required=True, metavar="BENCHMARK", dest="name")
 
-    def benchmark(name: str, about: str, measure: Any, show: Any, repeats: int = 0) -> Any:
-        own = benchmarks.add_parser(name, help=about, description=about)
-        own.set_defaults(measure=measure, show=show)
-        own.add_argument("--json", action="store_true", help="print the result as JSON")
+    def benchmark(name: str, about: str, show: Any, repeats: int = 0) -> Any:
+        """Add a benchmark, and return the function that adds an option to it."""
+        command = benchmarks.add_parser(name, help=about, description=about)
+        command.set_defaults(show=show)
+        add = command.add_argument
+        add("--json", action="store_true", help="print the result as JSON")
         if repeats:
-            about = f"timed passes (default: {repeats})"
-            own.add_argument("--repeats", type=positive, default=repeats, help=about)
-        return own
+            passes = f"timed passes (default: {repeats})"
+            add("--repeats", type=positive, default=repeats, help=passes)
+        return add
 
-    for name, (function, about) in CONTESTS.items():
-        contest = benchmark(name, about, _measure_contest, _show_contest, repeats=3)
-        contest.set_defaults(function=function)
-        add = contest.add_argument
+    for name, about in THROUGHPUT.items():
+        add = benchmark(name, about, _show_speeds, repeats=3)
         add("--model", default="base", help="tiny, base (default), large or a JSON file")
         add("--lengths", choices=["paper", "short", "long"], default="paper", help="of sequences")
         add("--examples-per-step", type=positive, help="default: 400 on a GPU, 40 on a CPU")
         add("--precision", choices=["bf16", "fp16", "fp32"], help="default: the fastest")
         add("--profile", action="store_true", help="also say where our time goes")
         add("overrides", metavar="key=value", nargs="*", help="settings of the run")
-    about = "extraction, beside a loop over single images"
-    benchmark("extract", about, _measure_extract, _show_contest, repeats=3)
-    benchmark("kernels", "each Triton kernel, beside the library", _measure_kernels, _show_kernels)
-    about = "fusions, beside their direct formulas"
-    benchmark("fusion", about, _measure_fusion, _show_fusion, repeats=15)
+    benchmark("extract", "extraction, beside a loop over single images", _show_speeds, repeats=3)
+    benchmark("kernels", "each Triton kernel, beside the library", _show_kernels)
+    benchmark("fusion", "fusions, beside their direct formulas", _show_fusion, repeats=15)
     about = "every command and Python call, on a small and a large input"
-    benchmark("commands", about, _measure_commands, _show_commands)
-    about = "start-up and memory at the paper's corpus size"
-    scale = benchmark("scale", about, _measure_scale, _show_scale)
-    scale.add_argument("--fraction", type=float, default=1.0, help="of that size (default: 1)")
+    benchmark("commands", about, _show_commands)
+    add = benchmark("scale", "start-up and memory at the paper's corpus size", _show_scale)
+    add("--fraction", type=float, default=1.0, help="of that size (default: 1)")
 
 
 def positive(text: str) -> int:
@@ -61,31 +60,30 @@ def positive(text: str) -> int:
 
 def run(arguments: argparse.Namespace) -> None:
     with redirect_stdout(sys.stderr):  # where DeepSpeed logs
-        result = arguments.measure(arguments)
+        result = _measure(arguments)
     if arguments.json:
         print(json.dumps(result, indent=2))
     else:
         arguments.show(result)
 
 
-def _measure_contest(arguments: argparse.Namespace) -> dict[str, Any]:
-    from uniter.bench.setup import Options
+def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Import and run the function `bench_NAME`, from `throughput` or from the module NAME."""
+    name = arguments.name
+    module = "throughput" if name in THROUGHPUT else name
+    bench = pkgutil.resolve_name(f"uniter.bench.{module}:bench_{name}")
+    if name in THROUGHPUT:
+        from uniter.bench.workload import Options
 
-    given = {key: getattr(arguments, key) for key in ("examples_per_step", "precision")}
-    overrides = [f"{key}={value}" for key, value in given.items() if value] + arguments.overrides
-    options = Options(
-        arguments.model, arguments.lengths, arguments.repeats, overrides, arguments.profile
-    )
-    return pkgutil.resolve_name(f"uniter.bench.{arguments.function}")(options)
+        flags = {key: getattr(arguments, key) for key in ("examples_per_step", "precision")}
+        arguments.overrides[:0] = [f"{key}={value}" for key, value in flags.items() if value]
+        return bench(Options(*(getattr(arguments, field) for field in Options._fields)))
+    if name == "scale":
+        return bench(arguments.fraction, partial(tune_process, runs_networks=True))
+    return bench(arguments.repeats) if "repeats" in arguments else bench()
 
 
-def _measure_extract(arguments: argparse.Namespace) -> dict[str, Any]:
-    from uniter.bench.extraction import bench_extraction
-
-    return bench_extraction(arguments.repeats)
-
-
-def _show_contest(result: dict[str, Any]) -> None:
+def _show_speeds(result: dict[str, Any]) -> None:
     unit, rows = result["unit"], {}
     for name, speed in result[f"{unit}_per_second"].items():
         rows[name] = {
@@ -105,12 +103,6 @@ def _show_contest(result: dict[str, Any]) -> None:
         print(f"{name} runs at {speedup:.2f}x the fastest baseline")
 
 
-def _measure_kernels(arguments: argparse.Namespace) -> dict[str, Any]:
-    from uniter.bench.kernels import bench_kernels
-
-    return bench_kernels()
-
-
 def _show_kernels(result: dict[str, Any]) -> None:
     rows = {
         case["name"]: {f"speedup, {mode}": value for mode, value in case["speedup"].items()}
@@ -119,12 +111,6 @@ def _show_kernels(result: dict[str, Any]) -> None:
     }
     print("{tokens:,} tokens on {device}".format(**result))
     print(markdown_table("kernel", rows, "{:.3g}".format))
-
-
-def _measure_fusion(arguments: argparse.Namespace) -> dict[str, Any]:
-    from uniter.bench.fusion import bench_fusion
-
-    return bench_fusion(arguments.repeats)
 
 
 def _show_fusion(result: dict[str, Any]) -> None:
@@ -136,23 +122,11 @@ def _show_fusion(result: dict[str, Any]) -> None:
         print(f"  {case['fusion']:12}{widths:26}{case['batch']:5}{times}{case['speedup']:8.2f}x")
 
 
-def _measure_commands(arguments: argparse.Namespace) -> dict[str, Any]:
-    from uniter.bench.commands import bench_commands
-
-    return bench_commands()
-
-
 def _show_commands(result: dict[str, Any]) -> None:
     columns = "start-up", "small input", "small", "large input", "large"
     rows = {name: {c: case.get(c, "") for c in columns} for name, case in result["cases"].items()}
     print("CPU seconds on one thread of {device}".format(**result))
     print(markdown_table("", rows, lambda cell: cell if isinstance(cell, str) else f"{cell:.3g}"))
-
-
-def _measure_scale(arguments: argparse.Namespace) -> dict[str, Any]:
-    from uniter.bench.scale import bench_scale
-
-    return bench_scale(arguments.fraction)
 
 
 def _show_scale(result: dict[str, Any]) -> None:

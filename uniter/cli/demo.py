@@ -5,17 +5,11 @@ from pathlib import Path
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder",
-        metavar="DIR",
-        type=Path,
-        nargs="?",
-        default="runs/demo",
-        help="default: runs/demo",
-    )
+    about = "default: %(default)s"
+    parser.add_argument("dir", metavar="DIR", type=Path, nargs="?", default="runs/demo", help=about)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from uniter.demo.run import run_demo
+    from uniter.demo import run_demo
 
-    run_demo(arguments.folder)
+    run_demo(arguments.dir)

@@ -5,6 +5,7 @@ Subcommand files import their heavy dependencies inside `run`, so that `--help` 
 
 import argparse
 import importlib
+import keyword
 import logging
 import os
 import sys
@@ -17,22 +18,11 @@ from uniter.cli.process import tune_process
 from uniter.errors import Stopped, UniterError
 from uniter.train import signals
 
-COMMANDS = {
-    "import": "import_",
-    "extract": "extract",
-    "check": "check",
-    "pretrain": "pretrain",
-    "finetune": "finetune",
-    "evaluate": "evaluate",
-    "predict": "predict",
-    "search": "search",
-    "explain": "explain",
-    "report": "report",
-    "compare": "compare",
-    "analyse": "analyse",
-    "bench": "bench",
-    "demo": "demo",
-}
+# Each has a module of its name in this package, with `add_arguments` and `run`.
+COMMANDS = (
+    "import extract check pretrain finetune evaluate predict search explain report compare "
+    "analyse bench demo"
+).split()
 TRAINING = ("pretrain", "finetune", "compare")
 FIRST_STEPS = """\
 from photos and a table of image, question and answer, to a model:
@@ -53,7 +43,8 @@ def build_parser() -> argparse.ArgumentParser:
     # The deepspeed launcher passes this as well as setting LOCAL_RANK.
     parser.add_argument("--local_rank", help=argparse.SUPPRESS)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, file in COMMANDS.items():
+    for name in COMMANDS:
+        file = f"{name}_" if keyword.iskeyword(name) else name
         module = importlib.import_module(f"uniter.cli.{file}")
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
@@ -62,11 +53,10 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command. Without `argv` the process is the command's own, and is tuned for it."""
+    """Tune this process for a command, run the command, and return its exit status."""
     arguments = build_parser().parse_args(argv)
     command = arguments.run.__module__.removeprefix("uniter.cli.")
-    if argv is None:
-        tune_process(runs_networks=command in (*TRAINING, "extract", "demo", "bench"))
+    tune_process(runs_networks=command in (*TRAINING, "extract", "demo", "bench"))
     logger, handler = logging.getLogger("uniter"), logging.StreamHandler()
     logger.addHandler(handler)
     logger.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.ERROR)
@@ -84,7 +74,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RuntimeError:
         if signals.is_one_of_several_ranks():
             signals.exit_if_signalled_in_start_up()
-            # If this only echoes another rank's death, the lifeline now ends us in one line.
+            # If this only echoes another rank's death, the watchdog now ends us in one line.
             time.sleep(1)
         raise
     finally:

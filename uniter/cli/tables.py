@@ -17,7 +17,7 @@ def add_encoding_argument(parser: argparse._ActionsContainer) -> None:
 def markdown_table(
     corner: str, rows: Mapping[str, Mapping[str, Any]], as_text: Callable[[Any], str]
 ) -> str:
-    """`rows` maps each row's name to its cells by column."""
+    """Return a table with aligned columns. `rows` maps each row's name to its cells by column."""
     columns = list(next(iter(rows.values()), {}))
     lines = [[corner, *columns], ["---"] * (1 + len(columns))]
     lines += [[name, *(as_text(row[column]) for column in columns)] for name, row in rows.items()]
@@ -26,5 +26,5 @@ def markdown_table(
 
 
 def printable(text: str) -> str:
-    """Names, captions and answers from outside must not write control codes to the terminal."""
+    """Escape control codes, which names, captions and answers must not send to the terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -49,7 +49,7 @@ class Scene:
         ]
 
     def questions(self) -> list[tuple[str, str]]:
-        """With their answers."""
+        """Return pairs of a question and its answer."""
         return [
             (f"what colour is the {self.shape}?", self.colour),
             ("what shape is this?", self.shape),

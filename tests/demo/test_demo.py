@@ -1,7 +1,7 @@
 import pytest
 
 from uniter.cli.main import main
-from uniter.demo.run import run_demo
+from uniter.demo import run_demo
 
 
 @pytest.mark.hub
