@@ -8,8 +8,7 @@ from PIL import Image
 
 from tests.runs import finetune
 from uniter import UniterForClassification
-from uniter.analysis.analyse import analyse
-from uniter.analysis.recombination import ThroughTheEncoder, ThroughTheFusion
+from uniter.analysis.analyse import analyse, recombine_in_encoder, recombine_in_fusion
 from uniter.batch import Vectors
 from uniter.cli.main import main
 from uniter.train.evaluate import evaluate, open_evaluation
@@ -30,20 +29,20 @@ def trained(problems, tmp_path):
 def test_a_plain_model_that_needs_both_modalities_loses_its_accuracy_to_emap(trained):
     # Each choice must be compared with the image, which no additive model can do.
     arguments = trained("vcr", "steps=400", "examples_per_step=8")
-    found = analyse(*arguments, count=24, precision="fp32")["interactions"]
-    assert found["scores"]["full model"]["q_a"] > 0.9
-    assert found["scores"]["unimodal (EMAP)"]["q_a"] < 0.65
-    assert found["variance"]["bimodal"] > 0.5
+    interactions = analyse(*arguments, count=24, precision="fp32")["interactions"]
+    assert interactions["scores"]["full model"]["q_a"] > 0.9
+    assert interactions["scores"]["unimodal (EMAP)"]["q_a"] < 0.65
+    assert interactions["variance"]["bimodal"] > 0.5
 
 
 def test_a_model_that_reads_only_the_image_is_its_own_emap(trained):
     arguments = trained(
         "regression", "fusion={name: single, states: separate, options: {modality: 1}}"
     )
-    found = analyse(*arguments, precision="fp32")["interactions"]
-    assert found["variance"]["unimodal"] == pytest.approx(1)
+    interactions = analyse(*arguments, precision="fp32")["interactions"]
+    assert interactions["variance"]["unimodal"] == pytest.approx(1)
     scores = evaluate(*arguments, precision="fp32")
-    assert found["scores"]["unimodal (EMAP)"] == pytest.approx(scores, rel=1e-3)
+    assert interactions["scores"]["unimodal (EMAP)"] == pytest.approx(scores, rel=1e-3)
 
 
 @pytest.mark.parametrize("task", ["vcr", "retrieval"])
@@ -53,7 +52,7 @@ def test_recombining_encoded_modalities_equals_encoding_recombined_ones(trained,
     examples, indices = np.arange(0, 90, 10), torch.randint(9, (30, 3))
     early, late = (
         method(saved.model.eval(), saved.task, examples)(indices)
-        for method in (ThroughTheEncoder, ThroughTheFusion)
+        for method in (recombine_in_encoder, recombine_in_fusion)
     )
     torch.testing.assert_close(early, late)
 
@@ -68,9 +67,9 @@ def test_the_command_gives_tables_and_plots_of_gates_by_label(trained, tmp_path,
     assert set(gates) == {"red", "green", "blue", "white"}
     rows = pq.read_table(examples, filters=[("split", "=", "test"), ("label", "=", "red")])
     sound = np.stack([np.mean(steps, 0) for steps in rows["vectors/sound"].to_pylist()])
-    given = {"noise": rows["vectors/noise"].to_pylist(), "sound": sound}
+    inputs = {"noise": rows["vectors/noise"].to_pylist(), "sound": sound}
     head = UniterForClassification.from_pretrained(model).fusion
-    vectors = {name: Vectors.of(torch.tensor(values).float()) for name, values in given.items()}
+    vectors = {name: Vectors.of(torch.tensor(values).float()) for name, values in inputs.items()}
     expected = head.method.readings(head.standardised(vectors, torch.float32))["gate"].mean(0)
     assert list(gates["red"].values()) == pytest.approx(expected.tolist(), abs=0.01)
     assert all(
@@ -79,9 +78,9 @@ def test_the_command_gives_tables_and_plots_of_gates_by_label(trained, tmp_path,
 
 
 def test_nlvr2_has_three_modalities(trained):
-    found = analyse(*trained("nlvr2", "steps=2", "fusion.name=mro"), count=6)["interactions"]
-    assert found["modalities"] == ["text", "left", "right"]
-    assert list(found["variance"]) == ["unimodal", "bimodal", "trimodal"]
+    interactions = analyse(*trained("nlvr2", "steps=2", "fusion.name=mro"), count=6)["interactions"]
+    assert interactions["modalities"] == ["text", "left", "right"]
+    assert list(interactions["variance"]) == ["unimodal", "bimodal", "trimodal"]
 
 
 def test_referring_expressions_have_gates_only(trained):

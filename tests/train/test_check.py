@@ -98,7 +98,7 @@ def check(capsys):
 
 
 def summary(report):
-    return sorted((each["kind"], each["severity"], each["count"]) for each in report["findings"])
+    return sorted((f["kind"], f["severity"], f["count"]) for f in report["findings"])
 
 
 def test_a_sound_run_and_its_epochs(config, data_set, check, tmp_path):
@@ -230,7 +230,7 @@ def test_the_task_decides_what_a_leak_is(config, data_set, check, caplog, task, 
 
 
 def test_boxes_in_pixels_stop_a_run_before_step_one(config, data_set, tmp_path, capsys):
-    images = {key: replace(each, boxes=640 * each.boxes) for key, each in photos(50).items()}
+    images = {key: replace(r, boxes=640 * r.boxes) for key, r in photos(50).items()}
     assert pretrain(config({"own": data_set(images=images)}), tmp_path / "run") == 1
     assert "32 of 32 sampled images have boxes that leave" in capsys.readouterr().err
 
@@ -256,8 +256,8 @@ def test_two_stores(check, tmp_path):
     first = write_store(tmp_path / "first", {"COCO_val2014_000000000042.jpg": ours, "b": ours})
     second = write_store(tmp_path / "second", {"c": ours, "000000000042.jpg": theirs})
     expected = {"shared_images": 1, "box_iou": 0.5, "matched_share": 0.5, "feature_cosine": 0.6}
-    found = check(first, second)["comparison"]
-    assert {key: found[key] for key in expected} == pytest.approx(expected)
+    comparison = check(first, second)["comparison"]
+    assert {key: comparison[key] for key in expected} == pytest.approx(expected)
 
     wider = write_store(tmp_path / "wider", {"b": photo(0)})
     assert check(first, wider)["comparison"]["feature_cosine"] is None

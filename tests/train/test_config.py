@@ -63,7 +63,7 @@ def test_other_values_are_read_by_the_type_of_their_setting(load, caplog):
 def test_an_override_leaves_a_section_that_yaml_shares_alone(load):
     shared = MINIMAL.replace("coco: {", "coco: &coco {") + "  vg: *coco\n"
     config = load("data.vg.train_split=val", text=shared)
-    assert [each.train_split for each in config.data.values()] == [["train"], ["val"]]
+    assert [data.train_split for data in config.data.values()] == [["train"], ["val"]]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_an_override_leaves_a_section_that_yaml_shares_alone(load):
     [
         ("stepz=5", "unknown key 'stepz'. Did you mean 'steps'"),
         ("model.dropuot=0", "model: unknown key 'dropuot'. Did you mean 'dropout'"),
-        ("data.coco.mix.wra=1", r"data\.coco\.mix\.wra: .*'mrc_kl' or 'itm'"),
+        ("data.coco.mix.wra=1", r"data\.coco: mix has no objective 'wra'. Use .*mrc_kl"),
         ("data.coco.mix={itm: 0}", "no objective"),
         ("steps=0", "steps: .* greater than or equal to 1"),
         ("steps.x=1", "single value"),

@@ -71,6 +71,15 @@ def test_the_saved_model_scores_as_it_did_in_training(run, small_data, capsys):
     assert scores == {key: last[key.replace("val/", "small/")] for key in scores}
 
 
+@pytest.mark.parametrize("name", ["modle", "rnus/model", "my model"])
+def test_a_mistyped_model_folder(name, small_data, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    data = [f"--examples={small_data}/examples", f"--features={small_data}/features"]
+    assert main(["evaluate", name, *data]) == 1
+    assert f"There is no folder or file {name} in {tmp_path}." in capsys.readouterr().err
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU's sums are not in a fixed order")
 def test_resuming_is_exact_with_dropout_on(run, small_config, tmp_path):
     resumed = interrupted_copy(run, tmp_path / "resumed", step=6)

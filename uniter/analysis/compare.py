@@ -1,4 +1,4 @@
-"""Several fusions on one task, each trained with several seeds and scored on one split."""
+"""Trains several fusions on one task, each with several seeds, and scores them on one split."""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +10,6 @@ from uniter.errors import UniterError
 from uniter.files import read_json, write_json
 from uniter.fusion import FUSIONS
 from uniter.tasks.finetuning.fusion_head import FusionSettings
-from uniter.tasks.registry import TASKS
 from uniter.train.config import FinetuneConfig
 from uniter.train.evaluate import evaluate
 from uniter.train.finetune import finetune
@@ -26,7 +25,7 @@ Comparison = dict[str, dict[str, list[float]]]
 def compare(
     config: FinetuneConfig, fusions: Sequence[str] = (), seeds: int = 3, split: str = "test"
 ) -> Comparison:
-    """Each run is `OUTPUT/<variant>/<seed>`. Run again, this keeps those that are finished.
+    """Train and score each run in `OUTPUT/<variant>/<seed>`, and keep those that are finished.
 
     Args:
         fusions: names, or "plain" for the task's own head. "single" stands for each modality alone.
@@ -47,29 +46,24 @@ def compare(
 
 
 def _variants(config: FinetuneConfig, names: Sequence[str]) -> dict[str, FusionSettings | None]:
-    """`config.fusion` gives all of them their inputs and width, and its own method its options."""
-    has_encoder = bool(config.data.features)
+    """Return each variant's fusion, with the inputs and the width of `config.fusion`."""
     base = config.fusion or FusionSettings(name=PLAIN)
-    if has_encoder:
-        inputs = [*TASKS[config.task.name].model_class.modalities, *(base.vectors or [])]
+    if config.has_features:
+        inputs = [*config.task_class().model_class.modalities, *(base.vectors or [])]
     else:
         inputs = base.vectors or vector_names(ExampleTable(config.data.examples))
-    choices = [*[PLAIN] * has_encoder, *FUSIONS]
+    choices = [*[PLAIN] * config.has_features, *FUSIONS]
     variants: dict[str, FusionSettings | None] = {}
     for name in names or choices:
         if name not in choices:
             raise UniterError(f"There is no fusion {name!r} here. Use {', '.join(choices)}.")
-        own = base.model_copy(
-            update={"name": name, "options": base.options if name == base.name else {}}
-        )
         if name == "single":
-            alone = own.model_copy(update={"states": "separate"})
             for number, modality in enumerate(inputs):
-                variants[f"{modality} alone"] = alone.model_copy(
-                    update={"options": {"modality": number}}
-                )
+                alone = {"name": name, "states": "separate", "options": {"modality": number}}
+                variants[f"{modality} alone"] = base.model_copy(update=alone)
         else:
-            variants[name] = None if name == PLAIN else own
+            method = {"name": name, "options": base.options if name == base.name else {}}
+            variants[name] = None if name == PLAIN else base.model_copy(update=method)
     return variants
 
 

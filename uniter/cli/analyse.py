@@ -6,7 +6,7 @@ import json
 from uniter.cli.evaluate import add_model_arguments, options_of
 from uniter.cli.tables import markdown_table
 
-SHOWN_LABELS = 20
+MAX_LABELS_SHOWN = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,12 +22,13 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps(analysis, indent=2))
         return
     tables = []
-    if found := analysis.get("interactions"):
-        print(f"{found['examples']} examples, recombined over {', '.join(found['modalities'])}\n")
-        shares = {part: {"share of variance": share} for part, share in found["variance"].items()}
-        tables += [("part", shares), ("predicting with", found["scores"])]
+    if interactions := analysis.get("interactions"):
+        modalities = ", ".join(interactions["modalities"])
+        print(f"{interactions['examples']} examples, recombined over {modalities}\n")
+        shares = {part: {"share of variance": v} for part, v in interactions["variance"].items()}
+        tables += [("part", shares), ("predicting with", interactions["scores"])]
     for kind, table in analysis["readings"].items():
-        tables.append((f"mean {kind}", dict(list(table.items())[:SHOWN_LABELS])))
+        tables.append((f"mean {kind}", dict(list(table.items())[:MAX_LABELS_SHOWN])))
     print(
         "\n\n".join(markdown_table(title, rows, "{:.3f}".format) for title, rows in tables if rows)
     )

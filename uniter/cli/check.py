@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from uniter.train.accounting import RowAccount
-    from uniter.train.checks.findings import Finding
+    from uniter.train.checks import Finding
     from uniter.train.checks.report import check
 
     # The report has these warnings, which each attempt at opening the data would repeat.
@@ -54,8 +54,8 @@ def _show_facts(report: dict[str, Any]) -> None:
             "{store}: {images:,} images, {regions:,} regions, {feature_size} wide, "
             "{num_classes} classes, from the detector {detector}".format(**store)
         )
-    if found := report.get("comparison"):
-        print("Over {compared_images:,} of {shared_images:,} shared images".format(**found))
+    if comparison := report.get("comparison"):
+        print("Over {compared_images:,} of {shared_images:,} shared images".format(**comparison))
         labels = {
             "box_iou": "IoU of the first's boxes with the closest of the second's",
             "matched_share": "share of the first's regions that have a match (IoU 0.5 or more)",
@@ -63,5 +63,6 @@ def _show_facts(report: dict[str, Any]) -> None:
             "unmatched_cosine": "feature cosine of regions that do not match, for comparison",
         }
         for key, label in labels.items():
-            print(f"  {'  n/a' if found[key] is None else format(found[key], '5.3f')}  {label}")
-        print(f"Least overlap: {', '.join(found['least_overlap'])}")
+            figure = "  n/a" if comparison[key] is None else f"{comparison[key]:5.3f}"
+            print(f"  {figure}  {label}")
+        print(f"Least overlap: {', '.join(comparison['least_overlap'])}")

@@ -28,6 +28,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, writes: str) -> None:
 
 
 def options_of(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the options as the arguments of the Python function, which has the same names."""
     return {k: v for k, v in vars(arguments).items() if k not in ("json", "run", "local_rank")}
 
 

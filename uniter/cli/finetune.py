@@ -17,7 +17,6 @@ logger = logging.getLogger(__name__)
 
 def run(arguments: argparse.Namespace) -> None:
     find_config("finetune", arguments.config)  # before the seconds that torch takes to import
-    from uniter.tasks.registry import TASKS
     from uniter.train.config import FinetuneConfig
     from uniter.train.config_file import load_config
     from uniter.train.finetune import finetune
@@ -25,15 +24,15 @@ def run(arguments: argparse.Namespace) -> None:
     config = load_config(FinetuneConfig, arguments.config, arguments.overrides)
     _check_start(config, arguments)
     model = shlex.quote(str(finetune(config)))
-    task = TASKS[config.task.name]
+    task = config.task_class()
     if task.ranks_pairs:
         logger.info("Try it: uniter search %s --images FOLDER --text TEXT", model)
     else:
-        logger.info("Try it: uniter predict %s %s", model, _inputs(config, task.required))
+        logger.info("Try it: uniter predict %s %s", model, _predict_options(config, task.required))
 
 
 def _check_start(config: Any, arguments: argparse.Namespace) -> None:
-    """Most presets start from a run's model: a path that the user has not typed."""
+    """Explain a preset's missing start model, whose path the user has never typed."""
     start = config.model.checkpoint
     is_chosen = Path(arguments.config).is_file() or any(
         override.startswith(("model=", "model.checkpoint=")) for override in arguments.overrides
@@ -46,8 +45,8 @@ def _check_start(config: Any, arguments: argparse.Namespace) -> None:
         )
 
 
-def _inputs(config: Any, required: Any) -> str:
-    if not config.data.features:
+def _predict_options(config: Any, required: Any) -> str:
+    if not config.has_features:
         return "--vector NAME=NUMBERS"
     is_pair = required.images == 2 and not required.store_per_image
     images = "--image LEFT --image RIGHT" if is_pair else "--image PHOTO"

@@ -1,4 +1,4 @@
-"""Putting a model together: the one way from a config or a saved folder to its parts."""
+"""The one way from a config or a saved folder to a model, its tokenizer and its task."""
 
 from uniter.loading.parts import ModelParts, ModelSettings, check_detector, load
 

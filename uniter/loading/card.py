@@ -1,4 +1,4 @@
-"""A saved model's README.md, which the Hugging Face Hub shows as its card."""
+"""Writes a saved model's README.md, which the Hugging Face Hub shows as its card."""
 
 import json
 from pathlib import Path
@@ -15,7 +15,7 @@ MAX_LABELS_SHOWN = 100
 
 
 def write_card(folder: Path, config: UniterConfig, source: str = "MODEL") -> None:
-    """`source` is what the example loads."""
+    """Write the card into `folder`, with an example that loads the model from `source`."""
     name = task_name(config)
     task = find_task(name) if name in (*TASKS, PRETRAINING) else Task
     tag = f"pipeline_tag: {task.pipeline_tag}\n" if task.pipeline_tag else ""
@@ -29,30 +29,30 @@ def write_card(folder: Path, config: UniterConfig, source: str = "MODEL") -> Non
         "With the Python package `uniter-vl`. `uniter predict` does the same from a shell.",
         f"```python\nfrom uniter import Predictor\n\n{call}\n```",
         "## Model",
-        _as_text(_facts(config, name)),
+        _json_block(_facts(config, name)),
     ]
     if config.has_encoder:
         parts.append("It needs region features from this detector. Others give wrong answers.")
     if name != PRETRAINING and (labels := config.labels)[0] != "LABEL_0":
         shown = f"The first {MAX_LABELS_SHOWN} of " if len(labels) > MAX_LABELS_SHOWN else ""
-        parts += ["## Labels", f"{shown}{len(labels):,}:", _as_text(labels[:MAX_LABELS_SHOWN])]
+        parts += ["## Labels", f"{shown}{len(labels):,}:", _json_block(labels[:MAX_LABELS_SHOWN])]
     (folder / CARD).write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def _arguments(config: UniterConfig, arguments: str) -> str:
-    given = [arguments] if config.has_encoder else []
+def _arguments(config: UniterConfig, example_call: str) -> str:
+    arguments = [example_call] if config.has_encoder else []
     if None in map(BoxRule.from_settings, config.box_settings or ()) and config.has_encoder:
-        given.append("boxes=[[10, 20, 200, 300], [150, 40, 320, 240]]")
+        arguments.append("boxes=[[10, 20, 200, 300], [150, 40, 320, 240]]")
     if config.vector_names:
         named = ", ".join(f"{json.dumps(name)}: [...]" for name in config.vector_names)
-        given.append(f"vectors={{{named}}}")
-    return ", ".join(given)
+        arguments.append(f"vectors={{{named}}}")
+    return ", ".join(arguments)
 
 
 def _facts(config: UniterConfig, task: str) -> dict[str, Any]:
     facts: dict[str, Any] = {"task": task}
     if config.fusion:
-        widths = {each["name"]: len(each["mean"]) for each in config.fusion.get("vectors", [])}
+        widths = {v["name"]: len(v["mean"]) for v in config.fusion.get("vectors", [])}
         facts |= {"fusion": config.fusion["name"], "vector_widths": widths}
     if config.has_encoder:
         fields = ("num_hidden_layers", "hidden_size", "detector", "box_settings")
@@ -60,6 +60,6 @@ def _facts(config: UniterConfig, task: str) -> dict[str, Any]:
     return facts
 
 
-def _as_text(value: Any) -> str:
-    """JSON keeps a string on one line and in quotes, so no name can end the block."""
+def _json_block(value: Any) -> str:
+    """Return a code block that no name can end, as JSON quotes each string on one line."""
     return f"```json\n{json.dumps(value, indent=2, ensure_ascii=False)}\n```"

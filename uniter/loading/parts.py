@@ -1,4 +1,4 @@
-"""Reading a model's weights, tokenizer and task, and building it for the features at hand."""
+"""Reads a model's weights, tokenizer and task, and builds it for the features at hand."""
 
 import os
 from collections.abc import Sequence
@@ -76,9 +76,8 @@ class ModelParts:
         trained = task_name(checkpoint.config)
         task = find_task(name := name or trained)
         if trained == PRETRAINING:
-            is_able = bool(task.pretrained_heads) and all(
-                map(checkpoint.has, task.pretrained_heads)
-            )
+            heads = task.pretrained_heads
+            is_able = bool(heads) and all(map(checkpoint.has, heads))
         else:
             is_able = name == trained
         if not is_able:
@@ -91,18 +90,18 @@ class ModelParts:
         """Build the task's model for these features. New weights come from torch's generator."""
         self.check_vocabulary()
         config = self.checkpoint.with_fields(**self.feature_fields(stores)).config
+        model_class = self.task.model_class
         if self.checkpoint.tensors:
-            afresh = DETECTOR_MODULES if self.settings.new_projection else ()
-            model = self.task.model_class.from_checkpoint(
-                self.checkpoint, config, afresh, dtype=dtype
-            )
+            new_modules = DETECTOR_MODULES if self.settings.new_projection else ()
+            model = model_class.from_checkpoint(self.checkpoint, config, new_modules, dtype=dtype)
         else:
-            model = self.task.model_class(config)
+            model = model_class(config)
         if self.settings.freeze_encoder and config.has_encoder:
             model.uniter.requires_grad_(False)
         return model
 
     def check_vocabulary(self) -> None:
+        """Refuse a tokenizer with more words than the model has embeddings for."""
         size = self.checkpoint.config.vocab_size
         if self.tokenizer and len(self.tokenizer) > size:
             raise UniterError(
@@ -112,7 +111,7 @@ class ModelParts:
             )
 
     def feature_fields(self, stores: Sequence[FeatureStore]) -> dict[str, Any]:
-        """Return what the config must say of these stores, once they are found to fit."""
+        """Check that these stores fit the model, and return what its config must say of them."""
         if not stores:
             return {}
         store, config = check_same_detector(stores), self.checkpoint.config
@@ -157,7 +156,7 @@ def load(
         settings, overrides = saved_settings(source, tokenizer, allow_other_detector), {}
 
     if start := start_source(settings, has_features is not False):
-        checkpoint = Checkpoint.read(start, **hub)
+        checkpoint = _read_checkpoint(start, hub)
         has_encoder = checkpoint.config.has_encoder
         if has_features not in (None, has_encoder):
             need = "needs a" if has_encoder else "reads ready vectors alone, so give no"
@@ -171,11 +170,26 @@ def load(
     return ModelParts(settings, checkpoint.with_fields(**overrides), words)
 
 
+def _read_checkpoint(source: str, hub: dict[str, Any]) -> Checkpoint:
+    """Read a checkpoint. A name that is not on disk is a hub id, or else a mistyped folder."""
+    try:
+        return Checkpoint.read(source, **hub)
+    except OSError as error:
+        if Path(source).exists():
+            raise
+        cause = str(error).partition("\n")[0]
+        raise UniterError(
+            f"There is no folder or file {source} in {Path.cwd()}. Check the path. If it is a hub "
+            f"id, the hub did not give it: {cause}"
+        ) from error
+
+
 def saved_settings(
     source: str | os.PathLike,
     tokenizer: str | os.PathLike | None = None,
     allow_other_detector: bool = False,
 ) -> ModelSettings:
+    """Return the settings that open a saved model as it is."""
     return ModelSettings(
         checkpoint=os.fspath(source),
         tokenizer=os.fspath(tokenizer) if tokenizer else None,
@@ -184,7 +198,7 @@ def saved_settings(
 
 
 def load_tokenizer(settings: ModelSettings, **hub: Any) -> PreTrainedTokenizerBase:
-    """Load the one named, else the checkpoint's own, else the preset's: a `.pt` file has none."""
+    """Load the named tokenizer, else the checkpoint's, else (as for a `.pt` file) the preset's."""
     source = settings.checkpoint
     if settings.tokenizer or not source or Path(source).is_file():
         source, hub = settings.tokenizer or _preset_bert(settings), {}

@@ -1,7 +1,7 @@
-"""What a command does with every row of a table, or why it does nothing with it."""
+"""Counts what a run or an evaluation does with every row of a table, and why some go unused."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -11,13 +11,11 @@ from uniter.data.example_data import ExampleData
 from uniter.tasks.finetuning.plan import FinetuningPlan
 from uniter.tasks.pretraining.plan import PretrainingPlan
 from uniter.tasks.task import Task
-from uniter.train.config import FinetuneConfig, PretrainConfig, TrainConfig
-
-Uses = dict[str, np.ndarray]
+from uniter.train.config import TrainConfig
 
 TRAINING, VALIDATION = "for training", "for validation"
 NOT_IN_RUN = "not used: the split {!r} is not in data.train_split or data.validation_split"
-MOST_SPLITS = 20  # that get a line of their own
+MAX_SPLITS = 20  # that get a line of their own
 
 
 @dataclass(frozen=True)
@@ -29,16 +27,18 @@ class RowAccount:
     note: str = ""
 
     @classmethod
-    def of(cls, data: ExampleData, uses: Mapping[str, np.ndarray], unread: str) -> Self:
-        """A row counts under the first use that has it, or else under `unread` with its split."""
+    def of(
+        cls, data: ExampleData, uses: Mapping[str, np.ndarray], unread: str, note: str = ""
+    ) -> Self:
+        """Count each row under the first use that has it, or else under `unread` with its split."""
         is_left, counts = np.ones(data.row_count, bool), {}
         for use, rows in ({"not used: they have a fault": data.bad} | dict(uses)).items():
             counts[use] = int(is_left[rows].sum())
             is_left[rows] = False
         splits = pc.value_counts(data.column("split", np.flatnonzero(is_left))).to_pylist()
-        counts |= {unread.format(s["values"]): s["counts"] for s in splits[:MOST_SPLITS]}
-        counts["not used: in further splits"] = sum(s["counts"] for s in splits[MOST_SPLITS:])
-        return cls(str(data), {use: count for use, count in counts.items() if count})
+        counts |= {unread.format(s["values"]): s["counts"] for s in splits[:MAX_SPLITS]}
+        counts["not used: in further splits"] = sum(s["counts"] for s in splits[MAX_SPLITS:])
+        return cls(str(data), {use: count for use, count in counts.items() if count}, note)
 
     def __str__(self) -> str:
         total = f"{sum(self.uses.values()):,}"
@@ -47,20 +47,17 @@ class RowAccount:
 
 
 def account_for_run(
-    config: TrainConfig, task: FinetuningPlan | PretrainingPlan
+    config: TrainConfig, plan: FinetuningPlan | PretrainingPlan
 ) -> list[RowAccount]:
     """Return an account for each of the run's data sets."""
-    if isinstance(task, FinetuningPlan):
-        assert isinstance(config, FinetuneConfig)
-        return [_account_for_finetuning(config, task)]
-    assert isinstance(config, PretrainConfig)
+    if isinstance(plan, FinetuningPlan):
+        return [_account_for_finetuning(config, plan)]
     accounts = []
-    for data_set in task.data:
+    for data_set in plan.data:
         uses = {TRAINING: data_set.train.rows}
         uses |= {VALIDATION: data_set.validation.rows} if data_set.validation else {}
-        account = RowAccount.of(data_set.train.data, uses, NOT_IN_RUN)
-        draws = task.steps_on(data_set) * config.examples_per_step
-        accounts.append(replace(account, note=_unseen(draws, len(data_set.train))))
+        note = _unseen(plan.steps_on(data_set) * config.examples_per_step, len(data_set.train))
+        accounts.append(RowAccount.of(data_set.train.data, uses, NOT_IN_RUN, note))
     return accounts
 
 
@@ -69,19 +66,20 @@ def account_for_evaluation(task: Task, data: ExampleData) -> RowAccount:
     return RowAccount.of(data, uses, "not used: in another split, {!r}")
 
 
-def _account_for_finetuning(config: FinetuneConfig, task: FinetuningPlan) -> RowAccount:
-    data, unlabelled = task.train.corpus.data, "not used: they have no label"
-    uses = _uses(task.train, TRAINING, unlabelled)
-    uses[f"{unlabelled} to train on"] = data.rows(config.data.train_split)
-    if task.validation and config.data.validation_split:
-        uses |= _uses(task.validation, VALIDATION, f"{unlabelled} to validate with")
-        uses["not used: validation takes a sample"] = data.rows(config.data.validation_split)
-    draws = config.steps * config.examples_per_step
-    account = RowAccount.of(data, uses, NOT_IN_RUN)
-    return replace(account, note=_unseen(draws, len(task.train.corpus)))
+def _account_for_finetuning(config: TrainConfig, plan: FinetuningPlan) -> RowAccount:
+    [settings] = config.data_by_name.values()
+    data, unlabelled = plan.train.corpus.data, "not used: they have no label"
+    uses = _uses(plan.train, TRAINING, unlabelled)
+    uses[f"{unlabelled} to train on"] = data.rows(settings.train_split)
+    if plan.validation and settings.validation_split:
+        uses |= _uses(plan.validation, VALIDATION, f"{unlabelled} to validate with")
+        uses["not used: validation takes a sample"] = data.rows(settings.validation_split)
+    note = _unseen(config.steps * config.examples_per_step, len(plan.train.corpus))
+    return RowAccount.of(data, uses, NOT_IN_RUN, note)
 
 
-def _uses(task: Task, use: str, unlabelled: str) -> Uses:
+def _uses(task: Task, use: str, unlabelled: str) -> dict[str, np.ndarray]:
+    """Divide a task's rows into those with a label it can give, with another, and with none."""
     rows = task.corpus.rows
     is_labelled, is_beyond = task.labelled(task.corpus.data, rows), task.beyond_the_head()
     return {

@@ -1,6 +1,6 @@
-"""A run's settings. docs/config.md describes each."""
+"""The settings of a pretraining or finetuning run. docs/config.md describes each."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
@@ -19,9 +19,10 @@ from uniter.loading import ModelSettings
 from uniter.objectives import OBJECTIVES
 from uniter.ops.devices import Precision
 from uniter.tasks.finetuning.fusion_head import FusionSettings
+from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining.task import PRETRAINING_FORMATS, Pretraining
-from uniter.tasks.registry import task_settings
-from uniter.tasks.task import TaskSettings
+from uniter.tasks.registry import TASKS, task_settings
+from uniter.tasks.task import Task, TaskSettings
 
 TOKENS_PER_PACK = 24_576
 
@@ -44,6 +45,11 @@ class DataSettings(Section):
     train_split: Annotated[list[str], OneOrMore, Field(min_length=1)] = ["train"]
     validation_split: str | None = "val"
 
+    @property
+    def weight(self) -> float:
+        """How often a step draws from this data set, relative to the run's others."""
+        return 1
+
 
 class MixedDataSettings(DataSettings):
     features: Annotated[list[Location], OneOrMore, Field(min_length=1)]
@@ -60,12 +66,12 @@ class MixedDataSettings(DataSettings):
         return self
 
     @property
-    def task(self) -> type[Pretraining]:
-        return PRETRAINING_FORMATS[self.format]
+    def weight(self) -> float:
+        return sum(self.mix.values())
 
 
 class TrainConfig(Section):
-    """What the loop needs, whatever the task."""
+    """The settings that every run has, whatever its task."""
 
     kind: ClassVar[str]  # the folder of its presets
 
@@ -89,11 +95,23 @@ class TrainConfig(Section):
     save_every: NonNegativeInt = 5000
     keep_checkpoints: PositiveInt = 2
 
-    def data_sets(self) -> Sequence[DataSettings]:
+    @property
+    def data_by_name(self) -> Mapping[str, DataSettings]:
         raise NotImplementedError
 
+    @property
+    def has_features(self) -> bool:
+        return any(settings.features for settings in self.data_by_name.values())
+
+    def task_class(self, data_set: str) -> type[Task]:
+        """Return the task that reads the data set of this name."""
+        raise NotImplementedError
+
+    def data_sets(self) -> list[DataSettings]:  # SHIM
+        return list(self.data_by_name.values())
+
     def recipe(self) -> dict[str, Any]:
-        """The settings that decide what is computed, by dotted key. The rest decide only how."""
+        """Return the settings that decide what is computed, and not only how, by dotted key."""
         how = {"output", "precision", "tokens_per_pack", "activation_checkpointing"}
         how |= {"compile", "kernels", "graphs"}
         how |= {"deepspeed", "log_every", "validate_every", "save_every", "keep_checkpoints"}
@@ -106,8 +124,12 @@ class PretrainConfig(TrainConfig):
     data: Annotated[dict[str, MixedDataSettings], Field(min_length=1)]
     wra_weight: NonNegativeFloat = OBJECTIVES["wra"].weight
 
-    def data_sets(self) -> Sequence[DataSettings]:
-        return list(self.data.values())
+    @property
+    def data_by_name(self) -> Mapping[str, DataSettings]:
+        return self.data
+
+    def task_class(self, data_set: str) -> type[Pretraining]:
+        return PRETRAINING_FORMATS[self.data[data_set].format]
 
 
 class FinetuneConfig(TrainConfig):
@@ -119,8 +141,12 @@ class FinetuneConfig(TrainConfig):
     validate_every: NonNegativeInt = 500
     save_every: NonNegativeInt = 500
 
-    def data_sets(self) -> Sequence[DataSettings]:
-        return [self.data]
+    @property
+    def data_by_name(self) -> Mapping[str, DataSettings]:
+        return {"data": self.data}
+
+    def task_class(self, data_set: str = "data") -> type[DownstreamTask]:
+        return TASKS[self.task.name]
 
 
 def _dotted(values: dict[str, Any], prefix: str = "") -> Iterable[tuple[str, Any]]:

@@ -1,4 +1,4 @@
-"""Reading a run's settings: a YAML file or preset, then `key=value` overrides."""
+"""Reads a run's settings from a YAML file or preset, and applies `key=value` overrides."""
 
 import logging
 import re
@@ -28,7 +28,7 @@ _PLAIN_VALUES = {
 def load_config[Config: TrainConfig](
     schema: type[Config], source: str | Path, overrides: Iterable[str] = ()
 ) -> Config:
-    """`source` is a YAML file, or the name of a preset in `configs/<schema.kind>/`."""
+    """Read a YAML file, or a preset in `configs/<schema.kind>/`, and apply the overrides."""
     path = find_config(schema.kind, source)
     values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
@@ -67,7 +67,7 @@ def _apply(override: str, values: dict[str, Any]) -> None:
 
 
 class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, and leaves doubtful values as text for the setting's type to read.
+    """A YAML loader that refuses repeated keys, and leaves doubtful values as text for pydantic.
 
     YAML 1.1 would keep the last of two keys, and read 0400 as 256, 1:30 as 90 and `no` as false.
     """

@@ -1,4 +1,4 @@
-"""Scoring a saved model on one split, and writing its predictions."""
+"""Scores a saved model on one split, and writes its predictions."""
 
 import logging
 import shutil
@@ -22,14 +22,14 @@ from uniter.model.checkpoint import Checkpoint
 from uniter.ops.devices import Precision
 from uniter.tasks.pretraining.task import Pretraining, VcrPretraining
 from uniter.tasks.registry import task_name
-from uniter.tasks.steps import SWEEP_SEQUENCES
+from uniter.tasks.steps import CPU_TOKENS_PER_PACK, SWEEP_SEQUENCES
 from uniter.tasks.task import Task
 from uniter.train.accounting import account_for_evaluation
-from uniter.train.checks.findings import Findings
+from uniter.train.checks import Findings
 from uniter.train.checks.texts import check_tokenizer, check_words
+from uniter.train.config import TOKENS_PER_PACK
 from uniter.train.engine import World
 from uniter.train.fast_paths import score_with_kernels
-from uniter.train.splits import scoring_sharding
 
 logger = logging.getLogger(__name__)
 
@@ -131,6 +131,12 @@ def open_evaluation(
     return Evaluation(built, opened, data, parts.checkpoint, world)
 
 
+def scoring_sharding(world: World, max_tokens: int = TOKENS_PER_PACK) -> Sharding:
+    """Return how scoring divides its work among ranks and packs."""
+    tokens = min(max_tokens, CPU_TOKENS_PER_PACK) if world.device.type == "cpu" else max_tokens
+    return Sharding(world.rank, world.size, tokens)
+
+
 def scoring_capacity(corpus: Corpus, sharding: Sharding) -> Capacity:
     """Return the largest pack that scoring this corpus can make."""
     tokens = sharding.tokens_per_pack
@@ -139,7 +145,7 @@ def scoring_capacity(corpus: Corpus, sharding: Sharding) -> Capacity:
 
 
 def _fingerprint(opened: Evaluation, split: str) -> str:
-    """Changes with anything that a score depends on, so that stale progress is never used."""
+    """Hash everything that a score depends on, so that stale progress is never used."""
     corpus, checkpoint = opened.task.corpus, opened.checkpoint
     facts = opened.world.precision, split, opened.data.digest, checkpoint.fields
     digest = xxhash.xxh3_128(repr(facts).encode())

@@ -1,4 +1,4 @@
-"""Finetuning from a config."""
+"""Builds and trains the finetuning run that a config describes."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -6,115 +6,102 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import PreTrainedTokenizerBase
 
-from uniter.data.corpus import Corpus
 from uniter.data.example_data import ExampleData
 from uniter.data.packing import Sharding
 from uniter.data.vectors import VectorColumn, vector_names
 from uniter.errors import UniterError
-from uniter.loading import load
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.labels import with_more_labels
-from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.plan import FinetuningPlan
 from uniter.tasks.registry import TASKS, trained_task
 from uniter.tasks.task import TaskSettings
 from uniter.tasks.vqa import OFFICIAL_COUNT, VqaSettings
-from uniter.train.checks.quick import preflight
-from uniter.train.checks.texts import check_tokenizer, check_words
 from uniter.train.config import FinetuneConfig
-from uniter.train.data_rules import FIRST, data_rules
 from uniter.train.engine import World
-from uniter.train.run import run_to_end
-from uniter.train.splits import open_data, scoring_sharding, validation_corpus
+from uniter.train.evaluate import scoring_sharding
+from uniter.train.output import FIRST_RULES, Output
+from uniter.train.run import Run, RunInputs, run_to_end
 
 
 def finetune(config: FinetuneConfig) -> Path:
-    """Start, resume or recognise as finished the run in `config.output`. Returns its model."""
-    if isinstance(task := config.task, VqaSettings) and data_rules(config) == FIRST:
-        least = {"min_answer_count": task.min_answer_count or OFFICIAL_COUNT}  # as it was recorded
-        config = config.model_copy(update={"task": task.model_copy(update=least)})
+    """Start or resume the run in `config.output`, and return the folder of its model."""
+    if isinstance(task := config.task, VqaSettings) and Output(config).data_rules() == FIRST_RULES:
+        recorded = {"min_answer_count": task.min_answer_count or OFFICIAL_COUNT}
+        config = config.model_copy(update={"task": task.model_copy(update=recorded)})
     return run_to_end(config, build_finetuning)
 
 
 def build_finetuning(
-    config: FinetuneConfig, world: World, checked: ExampleData | None = None
-) -> tuple[UniterForTask, PreTrainedTokenizerBase | None, FinetuningPlan]:
-    """`checked` is the data, if it has been opened and checked already."""
+    config: FinetuneConfig, world: World, inputs: RunInputs | None = None
+) -> Run[FinetuningPlan]:
+    """Build the model and the plan of steps. `inputs` are the config's, if they are open."""
     torch.manual_seed(config.seed)
-    task_class, has_features = TASKS[config.task.name], bool(config.data.features)
-    if not has_features and task_class.needs_encoder:
+    task = config.task_class()
+    if not config.has_features and task.needs_encoder:
         raise UniterError("data.features is missing. Name a feature store.")
-    if not (has_features or config.fusion or config.model.checkpoint):
+    if not (config.has_features or config.fusion or config.model.checkpoint):
         raise UniterError(
             "data.features is missing. Name a feature store, or set fusion.name to train on ready "
             "vectors."
         )
-    parts = load(config.model, has_features)
-    findings = list(check_tokenizer(parts))
-    parts = parts.with_task(task_class)
-    data = checked or open_data(config, config.data, parts.tokenizer, task_class.required)
-    rows = task_class.training_rows(data, config.data.train_split)
-    checkpoint, settings = _with_head(parts.checkpoint, config, data, rows)
+    inputs = inputs or RunInputs(config).open()
+    [(name, data)] = inputs.tables.items()
+    rows = task.training_rows(data, config.data.train_split)
+    checkpoint, settings = _with_head(config, inputs, data, rows)
     data.required = replace(data.required, vectors=checkpoint.config.vector_names)
-    model = replace(parts, checkpoint=checkpoint).build(data.store.stores)
+    model = replace(inputs.parts, checkpoint=checkpoint).build(data.store.stores)
 
-    room = task_class.max_wordpieces(model.config)
+    corpus = inputs.training_corpus(name, model.config, rows)
+    held_out = inputs.validation_corpus(name, model.config)
+    inputs.preflight({name: corpus}, held_out)
     sharding = Sharding(world.rank, world.size, config.tokens_per_pack)
-    corpus = Corpus(data, rows, min(config.max_wordpieces, room))
-    held_out = validation_corpus(data, config.data, room)
-    if not checked:
-        findings += check_words(held_out, "validation") if held_out else []
-        preflight(config, {"data": corpus}, findings)
     scoring = scoring_sharding(world, config.tokens_per_pack)
-    validation = task_class(settings, model.config, held_out, scoring) if held_out else None
-    training = task_class(settings, model.config, corpus, sharding)
-    return (
-        model,
-        parts.tokenizer,
-        FinetuningPlan(training, validation, config.examples_per_step, config.seed),
-    )
+    validation = task(settings, model.config, held_out, scoring) if held_out else None
+    training = task(settings, model.config, corpus, sharding)
+    plan = FinetuningPlan(training, validation, config.examples_per_step, config.seed)
+    return Run(model, inputs.tokenizer, plan)
 
 
 def _with_head(
-    checkpoint: Checkpoint, config: FinetuneConfig, data: ExampleData, rows: np.ndarray
+    config: FinetuneConfig, inputs: RunInputs, data: ExampleData, rows: np.ndarray
 ) -> tuple[Checkpoint, TaskSettings]:
-    """A checkpoint of the same task keeps its head, unless another fusion is named.
+    """Return the start model with a head that can learn `rows`, and that head's settings.
 
-    The head gains the labels that are new in `rows`.
+    A model of the same task and fusion keeps its head, which gains the labels that are new.
     """
-    settings, task_class = config.task, TASKS[config.task.name]
-    model_class, is_current = task_class.model_class, data_rules(config) != FIRST
+    settings, task, checkpoint = config.task, config.task_class(), inputs.parts.checkpoint
     fusion = _fusion_field(config, checkpoint, data, rows)
-    same_fusion = fusion is None or _design(fusion) == _design(checkpoint.config.fusion or {})
-    keeps = trained_task(checkpoint) == settings.name and same_fusion and not config.model.new_head
-    if is_current:
-        stored = checkpoint.fields.get("task") if keeps else None
-        settings = task_class.with_defaults(settings, data, rows, stored or {})
-    if keeps:
-        checkpoint = task_class.adapt(checkpoint)
+    keeps_head = (
+        trained_task(checkpoint) == settings.name
+        and (fusion is None or _design(fusion) == _design(checkpoint.config.fusion or {}))
+        and not config.model.new_head
+    )
+    if not inputs.uses_first_rules:
+        stored = checkpoint.fields.get("task") if keeps_head else None
+        settings = task.with_defaults(settings, data, rows, stored or {})
+    if keeps_head:
+        checkpoint = task.adapt(checkpoint)
         settings = _with_structure_of(checkpoint, settings)
         known = checkpoint.config.labels
-        if is_current and (new := task_class.new_labels(settings, data, rows, known)):
-            checkpoint = with_more_labels(checkpoint, model_class, new)
+        if not inputs.uses_first_rules and (new := task.new_labels(settings, data, rows, known)):
+            checkpoint = with_more_labels(checkpoint, task.model_class, new)
     else:
-        checkpoint = task_class.adapt(checkpoint.without("fusion", *model_class.head_modules))
+        checkpoint = task.adapt(checkpoint.without("fusion", *task.model_class.head_modules))
         blank = {"task": None, "problem_type": None, "fusion": fusion}
-        checkpoint = checkpoint.with_fields(
-            **blank | task_class.new_head_fields(settings, data, rows)
-        )
+        checkpoint = checkpoint.with_fields(**blank | task.new_head_fields(settings, data, rows))
     # A path would mean nothing wherever the model goes next.
-    own = {key: value for key, value in settings if not isinstance(value, Path)}
-    return checkpoint.with_fields(task=(checkpoint.config.task or {}) | own), settings
+    portable = {key: value for key, value in settings if not isinstance(value, Path)}
+    return checkpoint.with_fields(task=(checkpoint.config.task or {}) | portable), settings
 
 
 def _fusion_field(
     config: FinetuneConfig, checkpoint: Checkpoint, data: ExampleData, rows: np.ndarray
 ) -> dict[str, Any] | None:
+    """Return what the model's config says of the run's fusion, if it has one."""
     if config.fusion is None:
         return None
-    has_encoder = bool(config.data.features)
+    has_encoder = config.has_features
     names = config.fusion.vectors or ([] if has_encoder else vector_names(data))
     if not (has_encoder or names):
         raise UniterError(
@@ -125,11 +112,12 @@ def _fusion_field(
 
 
 def _design(fusion: dict[str, Any]) -> dict[str, Any]:
-    """Without the vectors' units, which depend on the training data."""
-    return fusion | {"vectors": [each["name"] for each in fusion.get("vectors", [])]}
+    """Return a fusion's field without the vectors' units, which depend on the training data."""
+    return fusion | {"vectors": [vector["name"] for vector in fusion.get("vectors", [])]}
 
 
 def _with_structure_of(checkpoint: Checkpoint, settings: TaskSettings) -> TaskSettings:
+    """Take the settings that shape a kept head from its checkpoint, and refuse any others."""
     stored = checkpoint.fields.get("task") or {}
     shape = {key: stored[key] for key in TASKS[settings.name].structure if key in stored}
     for key in shape.keys() & settings.model_fields_set:

@@ -18,7 +18,6 @@ from uniter.tasks.steps import Step, TrainingPlan
 from uniter.train import signals
 from uniter.train.checkpoints import BestModel, Checkpoints, Progress, Saver
 from uniter.train.config import TrainConfig
-from uniter.train.data_rules import data_rules
 from uniter.train.engine import Engine, TrainingState, World, build_engine
 from uniter.train.fast_paths import choose_fast_paths
 from uniter.train.log import RunLog
@@ -168,7 +167,7 @@ def _start_engine(
     if state:
         engine.restore(state)
     paths.apply(config, engine)
-    output.write_record(world, paths._asdict() | {"data_rules": data_rules(config)})
+    output.write_record(world, paths._asdict())
     logger.info(
         "Training on %d x %s in %s, %s, with %s",
         world.size,

@@ -4,6 +4,7 @@ A recipe is the settings and the input files that decide what a run computes.
 """
 
 import importlib.metadata
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -12,19 +13,32 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
 from filelock import BaseFileLock, FileLock, Timeout
 from pydantic import ValidationError
 
-from uniter.data.store import Manifest
+from uniter.config import find_config
+from uniter.data.cache import LARGE, shared_table
+from uniter.data.examples import ExampleTable, canonical_split
+from uniter.data.image_keys import match_keys
+from uniter.data.store import FeatureStore, Manifest
 from uniter.errors import UniterError
 from uniter.files import is_disk_full, read_json, remove_leftovers, sha256, write_json
+from uniter.loading.parts import load_tokenizer, start_source
+from uniter.model.checkpoint import model_files
 from uniter.train.checkpoints import list_checkpoints
-from uniter.train.config import TrainConfig
+from uniter.train.config import DataSettings, TrainConfig
 from uniter.train.engine import World
-from uniter.train.inputs import data_sections, identify_inputs
 from uniter.train.log import LOG, NOT_FINITE
 
 logger = logging.getLogger(__name__)
+
+# By the first rules, a split called "Training" is not `train`, labels are compared as written and
+# answers by VQA's official rule, rare answers are left out, and a head never gains a label.
+FIRST_RULES, CURRENT_RULES = 1, 2
 
 LIBRARIES = ("torch", "transformers", "accelerate", "deepspeed")
 CHANGED_CONTENT = {
@@ -49,6 +63,11 @@ class Output:
 
     def has_weights(self) -> bool:
         return self.model.exists() or any(map(list_checkpoints, (self.checkpoints, self.best)))
+
+    def data_rules(self) -> int:
+        """Return the rules for reading data that a run here began with, and so must end with."""
+        record = self.read_record() if self.has_weights() else {}
+        return record.get("data_rules", FIRST_RULES) if record else CURRENT_RULES
 
     def is_finished(self) -> bool:
         """Return whether the model is there. Weights of another recipe are an error."""
@@ -121,6 +140,7 @@ class Output:
             "device": world.device.type,
             "precision": world.precision,
             **facts,
+            "data_rules": self.data_rules(),
             "checkpoint_sha256": sha256(start) if start.is_file() else None,
             "versions": {name: importlib.metadata.version(name) for name in LIBRARIES},
             "recipe": self.config.recipe(),
@@ -128,6 +148,67 @@ class Output:
             "config": self.config.model_dump(mode="json"),
         }
         write_json(self._record, record)
+
+
+def identify_inputs(config: TrainConfig) -> dict[str, str]:
+    """Hash what each dotted key of the config names for the run to read, wherever that lies."""
+    hashes = {}
+    readers = {"checkpoint": _start_weights, "preset": _start_sizes, "tokenizer": _start_words}
+    for key, read in readers.items():
+        with suppress(UniterError, OSError):  # a finished run needs its start model no more
+            if content := read(config):
+                text = json.dumps(content, sort_keys=True)
+                hashes[f"model.{key}"] = xxhash.xxh3_128_hexdigest(text.encode())
+    for key, value in getattr(config, "task", ()):
+        if isinstance(value, Path) and value.is_file():
+            hashes[f"task.{key}"] = sha256(value)
+    for section, settings in _data_sections(config).items():
+        table = ExampleTable(settings.examples)
+        stores = (_identify_store(FeatureStore(f), table, settings) for f in settings.features)
+        hashes |= {f"{section}.examples": table.digest, f"{section}.features": " ".join(stores)}
+    return hashes
+
+
+def _start_weights(config: TrainConfig) -> object:
+    source = start_source(config.model, config.has_features)
+    return source and list(map(sha256, model_files(source)))
+
+
+def _start_sizes(config: TrainConfig) -> object:
+    is_used = not start_source(config.model, config.has_features)
+    return is_used and read_json(find_config("model", config.model.preset))
+
+
+def _start_words(config: TrainConfig) -> object:
+    tokenizer = load_tokenizer(config.model) if config.has_features else None
+    return tokenizer and [tokenizer.get_vocab(), getattr(tokenizer, "do_lower_case", None)]
+
+
+def _identify_store(store: FeatureStore, table: ExampleTable, settings: DataSettings) -> str:
+    """Hash the images that the run reads, so that the store may gain others meanwhile."""
+    named = map(canonical_split, [*settings.train_split, settings.validation_split or ""])
+    splits = sorted(set(named).intersection(table.splits))
+
+    def hash_images() -> pa.Table:
+        names = pc.unique(table.column("images", table.rows(splits)).flatten())
+        rows = match_keys(names, store.keys, table.image_names)
+        # Their order in the store decides the order of training.
+        used, places = np.unique(rows, return_inverse=True)
+        manifest = json.dumps(store.manifest.model_dump(), sort_keys=True)
+        digest = xxhash.xxh3_128(manifest.encode() + places.astype("<i8").tobytes())
+        for values in (*store.checksums.values(), store.sizes):
+            digest.update(values[used[used >= 0]].tobytes())
+        return pa.table({"hash": [digest.hexdigest()]})
+
+    facts = table.digest, splits, store.version, store.manifest.model_dump()
+    return shared_table("identities", facts, hash_images, len(store) >= LARGE)["hash"][0].as_py()
+
+
+def _data_sections(config: Any) -> dict[str, DataSettings]:
+    """Return each data set by its dotted key."""
+    if isinstance(config.data, dict):
+        return {f"data.{name}": settings for name, settings in config.data.items()}
+    return {"data": config.data}
 
 
 def _find_changes(
@@ -149,7 +230,7 @@ def _find_changes(
                 changes[key] = f"{place} {what}" + (f" (the run had {old})" if old != new else "")
         elif old != new and _relative_to(old_output, old) != _relative_to(config.output, new):
             changes[key] = f"{old} there, {new} here"
-    for section in data_sections(config):
+    for section in _data_sections(config):
         if f"{section}.examples" in changes:  # and so names other images
             changes.pop(f"{section}.features", None)
     return changes
@@ -167,7 +248,7 @@ def _recorded_settings(record: dict[str, Any], config: TrainConfig) -> dict[str,
 def _hashes_of_an_older_run(record: dict[str, Any], config: TrainConfig) -> dict[str, str]:
     """Return what a record of 0.1.0 tells of its inputs: tables' hashes and stores' manifests."""
     recipe, hashes = record["recipe"], {}
-    for section, settings in data_sections(config).items():
+    for section, settings in _data_sections(config).items():
         examples, features = f"{section}.examples", f"{section}.features"
         if digest := recipe.get(f"SHA-256 of {recipe.get(examples)}"):
             hashes[examples] = digest

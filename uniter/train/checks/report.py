@@ -1,5 +1,6 @@
-"""What `uniter check` does with its arguments, and the report that it gives."""
+"""`uniter check`: tells a config from a store, checks it, and reports what was found."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -9,11 +10,10 @@ from uniter.config import CONFIGS, Url, locate
 from uniter.data.store.format import MANIFEST
 from uniter.errors import UniterError
 from uniter.files import atomic
-from uniter.train.checks.agreement import compare_stores
-from uniter.train.checks.findings import Findings
+from uniter.train.checks import Findings
+from uniter.train.checks.dry_run import DryRun
 from uniter.train.checks.leaks import Leak
-from uniter.train.checks.run import RunCheck
-from uniter.train.checks.store import read_store
+from uniter.train.checks.stores import compare_stores, read_store
 from uniter.train.config import FinetuneConfig, PretrainConfig
 from uniter.train.config_file import load_config, parse_yaml
 
@@ -30,23 +30,29 @@ def check(
         leaks: a folder for each data set's list of training images that evaluation has too.
     """
     place = locate(target)
-    if isinstance(place, Url) or (place.is_dir() and not _preset_kinds(target)):
+    if isinstance(place, Url) or _is_store(place):
         if len(rest) > 1 or leaks:
             raise UniterError("Give one store or two. Overrides and --leaks go with a config.")
-        return _check_stores([place, *map(locate, rest)], quick)
-    run = RunCheck(_load(target, rest), quick)
-    run.run()
-    if leaks:
-        _write_leaks(run.leaks, Path(leaks))
-    rows = list(map(asdict, run.accounts))
-    return _report(run.findings) | {"complete": run.is_whole, "run": run.plan, "rows": rows}
+        findings = Findings()
+        facts = _check_stores([place, *map(locate, rest)], findings, quick)
+    else:
+        run = DryRun(_load_config(target, rest))
+        findings, facts = run.findings, run.check(quick)
+        if leaks:
+            _write_leaks(run.leaks, Path(leaks))
+    return {
+        "format_version": FORMAT_VERSION,
+        "faults": len(findings.faults),
+        "findings": list(map(asdict, sorted(findings, key=lambda finding: finding.severity))),
+        **facts,
+    }
 
 
-def _check_stores(folders: list[Path | Url], quick: bool) -> dict[str, Any]:
-    """Comparing two reads only a sample of the rest, as each can be checked alone."""
-    findings, facts = Findings(), dict[str, Any]()
+def _check_stores(folders: list[Path | Url], findings: Findings, quick: bool) -> dict[str, Any]:
+    # Of two stores only samples are checked, as each can be checked alone.
     opened = [read_store(folder, findings, quick or len(folders) > 1) for folder in folders]
     stores = [store for store in opened if store is not None]
+    facts: dict[str, Any] = {"complete": len(stores) == len(folders)}
     facts["stores"] = [
         {"store": str(store.folder), "images": len(store), "regions": int(store.counts.sum())}
         | store.manifest.model_dump(exclude={"format_version"})
@@ -55,55 +61,43 @@ def _check_stores(folders: list[Path | Url], quick: bool) -> dict[str, Any]:
     if len(stores) == 2:
         with findings.catching("cannot-compare", folders[0]):
             facts["comparison"] = compare_stores(*stores)
-    return _report(findings) | {"complete": len(stores) == len(folders)} | facts
+    return facts
 
 
-def _report(findings: Findings) -> dict[str, Any]:
-    listed = sorted(findings, key=lambda finding: finding.severity)
-    return {
-        "format_version": FORMAT_VERSION,
-        "faults": len(findings.faults),
-        "findings": list(map(asdict, listed)),
-    }
+def _is_store(path: Path) -> bool:
+    """Tell whether a path means a store. A folder named as a preset needs a manifest to."""
+    return (path / MANIFEST).exists() or (path.is_dir() and not _find_presets(str(path)))
 
 
-def _load(source: str, overrides: Sequence[str]) -> PretrainConfig | FinetuneConfig:
-    """A config that names a task is for finetuning."""
+def _load_config(source: str, overrides: Sequence[str]) -> PretrainConfig | FinetuneConfig:
+    """Read a file or preset of either kind. A file that names a task is for finetuning."""
     if Path(source).is_file():
         values = parse_yaml(Path(source).read_bytes(), source)
-        keys = [*values] if isinstance(values, dict) else []
-        keys += [each.partition("=")[0].partition(".")[0] for each in overrides]
-        kind = "finetune" if "task" in keys else "pretrain"
+        keys = [override.partition("=")[0].partition(".")[0] for override in overrides]
+        is_finetuning = "task" in keys or (isinstance(values, dict) and "task" in values)
+    elif len(presets := _find_presets(source)) == 1:
+        source, is_finetuning = presets[0].stem, presets[0].parent.name == FinetuneConfig.kind
+    elif presets:
+        raise UniterError(
+            f"Two presets have that name. Give pretrain/{source} or finetune/{source}."
+        )
     else:
-        kind, _, name = source.rpartition("/")
-        kinds = [each for each in _preset_kinds(name) if kind in ("", each)]
-        if len(kinds) > 1:
-            raise UniterError(
-                f"Two presets have that name. Give pretrain/{name} or finetune/{name}."
-            )
-        if not kinds:
-            presets = sorted({path.stem for path in CONFIGS.glob("*/*.yaml")})
-            raise UniterError(
-                f"{source} is no file, feature store or preset. "
-                f"The presets are {', '.join(presets)}."
-            )
-        [kind], source = kinds, name
-    if kind == "pretrain":
-        return load_config(PretrainConfig, source, overrides)
-    return load_config(FinetuneConfig, source, overrides)
+        names = ", ".join(sorted({path.stem for path in CONFIGS.glob("*/*.yaml")}))
+        raise UniterError(f"{source} is no file, feature store or preset. The presets are {names}.")
+    if is_finetuning:
+        return load_config(FinetuneConfig, source, overrides)
+    return load_config(PretrainConfig, source, overrides)
 
 
-def _preset_kinds(name: str) -> list[str]:
-    """Empty if a feature store has this name too."""
-    if Path(name, MANIFEST).exists():
-        return []
-    return [path.parent.name for path in CONFIGS.glob("*/*.yaml") if path.stem == name]
+def _find_presets(name: str) -> list[Path]:
+    paths = CONFIGS.glob("*/*.yaml")
+    return [path for path in paths if name in (path.stem, f"{path.parent.name}/{path.stem}")]
 
 
 def _write_leaks(leaks: list[Leak], folder: Path) -> None:
-    names: dict[str, set[str]] = {}
+    images = defaultdict[str, set[str]](set)
     for leak in leaks:
-        names.setdefault(leak.train.data_set, set()).update(leak.image_names)
-    for data_set, own in names.items():
+        images[leak.train.data_set] |= leak.image_names()
+    for data_set, names in images.items():
         with atomic(folder / f"{data_set.replace('/', '_')}.txt") as scratch:
-            scratch.write_text("".join(f"{name}\n" for name in sorted(own)), encoding="utf-8")
+            scratch.write_text("".join(f"{name}\n" for name in sorted(names)), encoding="utf-8")

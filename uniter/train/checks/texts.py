@@ -1,59 +1,54 @@
-"""Whether the tokenizer fits the model, and the texts fit both."""
+"""Checks that the tokenizer fits the model, and that the texts fit both."""
 
 from collections.abc import Iterator
+from functools import partial
 
-import numpy as np
 from transformers import PreTrainedTokenizerBase
 
 from uniter.data.corpus import Corpus
 from uniter.errors import UniterError
 from uniter.loading import ModelParts
 from uniter.loading.parts import load_tokenizer
-from uniter.train.checks.findings import SHOWN, Finding, Severity
-
-OWN = "Leave model.tokenizer out, to use the model's own."
+from uniter.train.checks import MAX_SHOWN, Finding, flag_examples
 
 
 def check_tokenizer(parts: ModelParts) -> Iterator[Finding]:
-    """Compare a named tokenizer with the checkpoint's own, if it has one."""
-    settings, checkpoint, tokenizer = parts.settings, parts.checkpoint, parts.tokenizer
-    if not (tokenizer and settings.tokenizer and checkpoint.tensors) or checkpoint.file:
+    """Compare a tokenizer that the settings name with the checkpoint's own, if it has one."""
+    settings, checkpoint, named = parts.settings, parts.checkpoint, parts.tokenizer
+    if not (named and settings.tokenizer and checkpoint.tensors) or checkpoint.file:
         return
     try:
-        own = load_tokenizer(settings.model_copy(update={"tokenizer": None}))
+        saved = load_tokenizer(settings.model_copy(update={"tokenizer": None}))
     except UniterError:
         return
-    ours, theirs = ({i: word for word, i in t.get_vocab().items()} for t in (tokenizer, own))
-    # BERT's unused ids are there to be given to new words.
-    ids = sorted(
-        i
-        for i in ours.keys() & theirs.keys()
-        if ours[i] != theirs[i] and not theirs[i].startswith("[unused")
-    )
-    if ids:
-        problem = f"{len(ids):,} ids stand for other words than they do in {checkpoint.source}."
-        first = [f"{i} is {ours[i]!r}, not {theirs[i]!r}" for i in ids[:SHOWN]]
-        kind = "tokenizer-mismatch"
-        yield Finding("fault", kind, settings.tokenizer, problem, OWN, len(ids), first)
-    elif _lowers_case(tokenizer) != _lowers_case(own):
-        problem = f"It treats letter case otherwise than the tokenizer of {checkpoint.source}."
-        yield Finding("fault", "tokenizer-mismatch", settings.tokenizer, problem, OWN)
+    words, expected = ({i: word for word, i in t.get_vocab().items()} for t in (named, saved))
+    changes = [
+        f"{i} is {words[i]!r}, not {expected[i]!r}"
+        for i in sorted(words.keys() & expected.keys())
+        # BERT's unused ids are there to be given to new words.
+        if words[i] != expected[i] and not expected[i].startswith("[unused")
+    ]
+    mismatch = partial(Finding, "fault", "tokenizer-mismatch", settings.tokenizer)
+    remedy, source = "Leave model.tokenizer out, to use the model's own.", checkpoint.source
+    if changes:
+        problem = f"{len(changes):,} ids stand for other words than they do in {source}."
+        yield mismatch(problem, remedy, len(changes), changes[:MAX_SHOWN])
+    elif _lowers_case(named) != _lowers_case(saved):
+        yield mismatch(f"It treats letter case otherwise than the tokenizer of {source}.", remedy)
 
 
 def check_texts(corpus: Corpus, split: str, vocab_size: int) -> Iterator[Finding]:
+    """Find the texts that the model cannot read, or reads only in part."""
     wordpieces = corpus.data.wordpieces
-    yield from _about(
-        corpus,
-        split,
+    flag = partial(flag_examples, corpus.data, corpus.rows, split)
+    yield from flag(
         wordpieces.count(wordpieces.ids >= vocab_size)[corpus.rows] > 0,
         "fault",
         "ids-past-vocabulary",
         f"wordpieces past the {vocab_size:,} that the model has",
         "Name the tokenizer that it was trained with in model.tokenizer.",
     )
-    yield from _about(
-        corpus,
-        split,
+    yield from flag(
         corpus.cut_counts > 0,
         "warning",
         "cut-texts",
@@ -64,32 +59,14 @@ def check_texts(corpus: Corpus, split: str, vocab_size: int) -> Iterator[Finding
 
 
 def check_words(corpus: Corpus, split: str) -> Iterator[Finding]:
-    """Find the texts that the model cannot read. Ready vectors alone have none."""
+    """Find the texts whose words are mostly unknown. Ready vectors alone have no texts."""
     if encoder := corpus.data.encoder:
-        yield from _about(
-            corpus,
-            split,
-            corpus.data.wordpieces.mostly(encoder.tokenizer.unk_token_id)[corpus.rows],
-            "warning",
-            "unknown-words",
-            "a text in which most words are unknown to the tokenizer",
-            "The model reads each as [UNK]. Start from a BERT of the texts' language.",
+        is_unknown = corpus.data.wordpieces.mostly(encoder.tokenizer.unk_token_id)[corpus.rows]
+        what = "a text in which most words are unknown to the tokenizer"
+        remedy = "The model reads each as [UNK]. Start from a BERT of the texts' language."
+        yield from flag_examples(
+            corpus.data, corpus.rows, split, is_unknown, "warning", "unknown-words", what, remedy
         )
-
-
-def _about(
-    corpus: Corpus,
-    split: str,
-    is_affected: np.ndarray,
-    severity: Severity,
-    kind: str,
-    what: str,
-    remedy: str,
-) -> Iterator[Finding]:
-    if len(rows := corpus.rows[is_affected]):
-        problem = f"{len(rows):,} of the {len(corpus):,} examples in {split} have {what}."
-        first = corpus.data.names(np.sort(rows)[:SHOWN])
-        yield Finding(severity, kind, str(corpus.data), problem, remedy, len(rows), first)
 
 
 def _lowers_case(tokenizer: PreTrainedTokenizerBase) -> bool:
