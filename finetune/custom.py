@@ -42,7 +42,7 @@ class Maximum(FeatureFusion):
 
 
 class UniterForCounting(UniterForTask):
-    """The logit [B, 1] is the logarithm of a Poisson rate."""
+    """The encoder with a head whose logit [B, 1] is the logarithm of a Poisson rate."""
 
     head_modules = ("log_rate",)
     outputs, link = 1, "identity"
@@ -61,16 +61,17 @@ class UniterForCounting(UniterForTask):
 
 
 class Counting(Regression):
-    """Reads, scores and writes as regression does, with another model. `answers` is for people."""
+    """Reads, scores and writes as regression does, but with another model."""
 
     model_class = UniterForCounting
 
     @classmethod
     def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
+        """Return no config fields, because this head needs nothing from the data."""
         return {}
 
     def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
-        """The likeliest count of a Poisson distribution is its rate, rounded down."""
+        """Give a `Predictor` the likeliest count, which is the Poisson rate rounded down."""
         return [[{"count": int(rate), "rate": rate}] for [rate] in outputs.tolist()]
 
 

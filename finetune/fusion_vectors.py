@@ -22,7 +22,7 @@ SENTENCE_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 def movies(source: Path, work: Path) -> Arrays:
-    """SOURCE holds movies.csv and posters.zip. Plots and posters go through frozen networks."""
+    """Encode the plots in SOURCE/movies.csv and the SOURCE/posters.zip with frozen networks."""
     with (source / "movies.csv").open(newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
     extract(source / "posters.zip", work / "posters", build_detector("grid", image_size=128))
@@ -37,7 +37,7 @@ def movies(source: Path, work: Path) -> Arrays:
 
 
 def mosi(source: Path, work: Path) -> Arrays:
-    """Validation is carved out later, by video."""
+    """Add the splits, and the videos by which validation is later carved out."""
     arrays = dict(np.load(source))
     return arrays | {
         "split": np.where(arrays["is_test"], "test", "train"),
@@ -46,7 +46,7 @@ def mosi(source: Path, work: Path) -> Arrays:
 
 
 def mfeat(source: Path, work: Path) -> Arrays:
-    """Even rows train and odd rows test, as for the baseline."""
+    """Train on the even rows and test on the odd, as the baseline does."""
     arrays = dict(np.load(source))
     return arrays | {"split": np.where(np.arange(len(arrays["label"])) % 2, "test", "train")}
 

@@ -5,5 +5,5 @@ import sys
 from uniter.cli.main import main
 
 if __name__ == "__main__":
-    arguments = [each for each in sys.argv[1:] if not each.startswith("--local_rank")]
+    arguments = [word for word in sys.argv[1:] if not word.startswith("--local_rank")]
     raise SystemExit(main(["finetune", *arguments]))

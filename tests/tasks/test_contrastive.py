@@ -13,7 +13,7 @@ from uniter import UniterForImageTextRetrieval
 from uniter.errors import UniterError
 from uniter.metrics.scores import recalls
 from uniter.objectives import itc
-from uniter.tasks.retrieval.contrast import hard_negatives, rerank
+from uniter.tasks.retrieval import hard_negatives, rerank
 from uniter.train.evaluate import evaluate, open_evaluation
 
 CONTRASTIVE = ["task.contrastive=true", "task.group=16", "task.feature_dropout=0.05"]
@@ -38,7 +38,7 @@ def test_the_loss_is_cross_entropy_both_ways_without_an_images_other_captions():
             expected.append(F.cross_entropy(both / itc.TEMPERATURE, torch.zeros(2).long()))
     results = itc.loss(embeddings, image_ids).flatten(), torch.stack(expected)
     torch.testing.assert_close(*results)
-    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), embeddings) for each in results))
+    torch.testing.assert_close(*(torch.autograd.grad(loss.sum(), embeddings) for loss in results))
 
 
 def test_negatives_follow_the_softmax_and_are_never_of_the_same_image():
@@ -78,9 +78,9 @@ def test_the_public_call_gives_the_scores_that_evaluation_ranks_by(trained):
     saved = open_evaluation(*trained, precision="fp32", shortlist=0)
     corpus, task = saved.task.corpus, saved.task
     scores, _ = task.rankings(saved.world.runner(saved.model))
-    assert recalls(scores, task.owners)["image_r@10"] >= 0.9
+    assert recalls(scores, corpus.image_numbers)["image_r@10"] >= 0.9
 
-    regions = corpus.store.stores[0][corpus.images[task.firsts[3], 0]]
+    regions = corpus.store.stores[0][corpus.images[corpus.first_examples[3], 0]]
     text = {"input_ids": torch.from_numpy(corpus.text(np.array([7])).input_ids)[None]}
     image = {
         "region_features": torch.tensor(regions.features)[None],

@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from uniter.batch import map_tensors
+from uniter.batch import tensors_of
 from uniter.data.packing import Sharding, Targets
 from uniter.objectives import OBJECTIVES as TABLE
 from uniter.train.config import PretrainConfig
@@ -25,9 +25,9 @@ def build(small_config, *overrides):
     return model, task
 
 
-def padded_call(source, pairs, draft):
+def padded_call(source, pairs, batch):
     """The public call's arguments, read from the store one image at a time."""
-    corpus, sequences = source.corpus, draft.sequences
+    corpus, sequences = source.corpus, batch.sequences
 
     def pad(parts, fill=0):
         return pad_sequence([torch.tensor(np.array(p)) for p in parts], True, fill)
@@ -37,9 +37,9 @@ def padded_call(source, pairs, draft):
     call = {
         "input_ids": pad(texts),
         "attention_mask": pad(np.ones(len(text)) for text in texts),
-        "region_features": pad(each.features for each in regions).float(),
-        "region_boxes": pad(each.boxes for each in regions),
-        "region_mask": pad(np.ones(len(each.boxes)) for each in regions),
+        "region_features": pad(image.features for image in regions).float(),
+        "region_boxes": pad(image.boxes for image in regions),
+        "region_mask": pad(np.ones(len(image.boxes)) for image in regions),
     }
     if source.name == "itm":
         return call | {
@@ -48,7 +48,7 @@ def padded_call(source, pairs, draft):
             )
         }
     if source.name == "mlm":
-        chosen = np.isin(np.arange(sequences.lengths.sum()), draft.rows)
+        chosen = np.isin(np.arange(sequences.lengths.sum()), batch.rows)
         chosen = np.split(chosen, sequences.lengths.cumsum()[:-1])
         true = [corpus.text(example).input_ids for example in pairs.examples[:, None]]
         labels = (np.where(c[: len(t)], t, -100) for c, t in zip(chosen, true, strict=True))
@@ -57,7 +57,7 @@ def padded_call(source, pairs, draft):
         "masked_regions": pad(
             np.split(sequences.masked_regions, sequences.region_counts.cumsum()[:-1])
         ),
-        "soft_labels": pad(each.soft_labels for each in regions),
+        "soft_labels": pad(image.soft_labels for image in regions),
     }
 
 
@@ -76,12 +76,12 @@ def step_losses(model, step):
 @pytest.mark.parametrize("objective", OBJECTIVES)
 def test_packs_give_the_padded_calls_losses_and_gradients(small_config, objective):
     model, task = build(small_config, "tokens_per_pack=100")
-    [source] = (each for each in task.sources if each.name == objective)
+    [source] = (source for source in task.sources if source.name == objective)
     pairs = source.stream.step(0, 11)
-    draft = source.global_batch(pairs, 0)
-    step = source.packer.load(draft)
+    batch = source.global_batch(pairs, 0)
+    step = source.packer.load(batch)
     assert len(step.packs) > 1
-    losses = model(**padded_call(source, pairs, draft)).losses
+    losses = model(**padded_call(source, pairs, batch)).losses
     torch.testing.assert_close(
         with_gradients(step_losses(model, step), model),
         with_gradients({name: losses[name] for name in step.weights}, model),
@@ -105,9 +105,8 @@ def test_shapes_are_fixed_and_packs_are_full(small_config):
     shapes, tokens, rows = {}, 0, 0
     for step in map(task.step, range(100)):
         for pack in step.packs:
-            found = []
-            map_tensors(lambda tensor, found=found: found.append(tensor.shape), pack)
-            assert shapes.setdefault(tuple(step.weights), found) == found
+            sizes = [tensor.shape for tensor in tensors_of(pack)]
+            assert shapes.setdefault(tuple(step.weights), sizes) == sizes
             rows += pack.batch.layout.capacity.tokens
         tokens += step.tokens
     assert len(shapes) == 5
@@ -126,15 +125,15 @@ def test_ranks_divide_the_same_step(small_config, ranks):
 
     _, task = build(small_config)
     for number in range(12):
-        whole, shares = task.step(number), []
+        whole, parts = task.step(number), []
         for rank in range(ranks):
             divided = copy.copy(task)
             divided.sources = [copy.copy(source) for source in task.sources]
             for source in divided.sources:
                 source.packer = replace(source.packer, sharding=Sharding(rank, ranks, 60))
-            shares.append(divided.step(number).packs)
-        assert len({len(packs) for packs in shares}) == 1
-        joined = [pack for packs in shares for pack in packs]
+            parts.append(divided.step(number).packs)
+        assert len({len(packs) for packs in parts}) == 1
+        joined = [pack for packs in parts for pack in packs]
         torch.testing.assert_close(contents(joined), contents(whole.packs), rtol=0, atol=0)
 
 

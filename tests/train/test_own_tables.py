@@ -21,7 +21,7 @@ from uniter.data.store import FeatureStore, StoreWriter
 from uniter.files import read_json, write_json
 from uniter.importers import vqa
 from uniter.tasks import classification
-from uniter.tasks.finetuning.plan import FinetuningPlan
+from uniter.tasks.finetuning.task import FinetuningPlan
 from uniter.tasks.vqa import is_benchmark
 from uniter.train.checks.report import check
 from uniter.train.config import FinetuneConfig
@@ -331,7 +331,7 @@ def test_validation_never_holds_rows_times_labels(project, monkeypatch, task):
     runner = World("fp32").runner(model.eval())
     validation, examples = run.validation, np.arange(count)
     outputs = validation.sweep(runner, validation.sequences, count)
-    monkeypatch.setattr(classification, "MOST_OUTPUTS", 40 * count)
+    monkeypatch.setattr(classification, "MAX_OUTPUTS", 40 * count)
     tracemalloc.start()
     scores = validation.evaluate(runner).scores
     peak = tracemalloc.get_traced_memory()[1]

@@ -5,15 +5,16 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
-from uniter.batch import ranges, starts_of
+from uniter.batch import Vectors, padded, ranges, starts_of
 from uniter.data.dataset import Arrays, Dataset
+from uniter.data.examples import VECTOR_PREFIX
 from uniter.data.tokens import TextEncoder
-from uniter.data.vectors import VectorColumn
+from uniter.errors import UniterError
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +47,8 @@ class Corpus:
         images: [examples, images of each], rows of the store.
         image_ids: [examples], ascending, and equal where the first image is the same.
         region_counts: [examples], over all images of each.
-        piece_counts: [examples, texts of each].
+        text_lengths: [examples], with CLS and SEP.
+        piece_counts: [examples, texts of each], in wordpieces.
         cut_counts: [examples], how many of its texts have lost their ends.
     """
 
@@ -55,8 +57,9 @@ class Corpus:
         if data.encoder:
             facts = data.wordpieces.version, max_wordpieces
             arrays = data.cached(rows, facts, lambda: _arrange(data, rows, max_wordpieces))
-        else:
-            arrays = _arrange_vectors(rows)
+        else:  # Examples of ready vectors alone have no text and no regions.
+            zeros = np.zeros((len(rows), 1), np.int64)
+            arrays = defaultdict(lambda: zeros, rows=rows[:, None], images=zeros[:, :0])
         self.rows, self.images = arrays["rows"][:, 0], arrays["images"]
         self.image_ids = self.images[:, 0] if data.encoder else np.arange(len(rows))
         self.region_counts = arrays["region_counts"][:, 0]
@@ -75,22 +78,31 @@ class Corpus:
         return self.data.column(name, self.rows)
 
     @cached_property
-    def vectors(self) -> dict[str, VectorColumn]:
+    def vectors(self) -> dict[str, "VectorColumn"]:
         return {
             name: VectorColumn(self.data, name, self.rows) for name in self.data.required.vectors
         }
 
     def composed(self, texts: np.ndarray, types: Sequence[int]) -> Self:
-        """A copy in which each example's text is `join` of its row of `texts`."""
+        """Return a copy in which each example's text is the `join` of its row of `texts`."""
         corpus = copy.copy(self)
         corpus._texts, corpus._types = texts, types
-        vars(corpus).pop("text_lengths", None)
+        corpus.text_lengths = (np.take_along_axis(self.piece_counts, texts, 1) + 1).sum(1) + 1
         return corpus
 
+    def longest(self) -> tuple[int, int]:
+        """Return the most text tokens, and the most regions, that any example has."""
+        return int(self.text_lengths.max()), int(self.region_counts.max())
+
     @cached_property
-    def text_lengths(self) -> np.ndarray:
-        """[examples], with CLS and SEP."""
-        return (np.take_along_axis(self.piece_counts, self._texts, 1) + 1).sum(1) + 1
+    def first_examples(self) -> np.ndarray:
+        """Return [distinct images], the first example of each."""
+        return np.unique(self.image_ids, return_index=True)[1]
+
+    @cached_property
+    def image_numbers(self) -> np.ndarray:
+        """Return [examples], the number of each one's image among the distinct ones."""
+        return np.unique(self.image_ids, return_inverse=True)[1]
 
     @property
     def encoder(self) -> TextEncoder:
@@ -99,7 +111,7 @@ class Corpus:
 
     @cached_property
     def finite_images(self) -> Arrays:
-        """For each of the store's arrays, [images]: true once it has been read and found finite."""
+        """Return for each of the store's arrays [images], true once it has been found finite."""
         count = len(self.store.counts)
         return defaultdict(lambda: np.zeros(count, bool))
 
@@ -110,7 +122,7 @@ class Corpus:
         return self.join(examples, self._texts[examples], self._types)
 
     def join(self, examples: np.ndarray, texts: np.ndarray, types: Sequence[int]) -> Text:
-        """`[CLS] first [SEP] second ... [SEP]` for each example.
+        """Return `[CLS] first [SEP] second ... [SEP]` for each example.
 
         Args:
             texts: [examples, segments], the number of each segment's text, or `NO_TEXT`.
@@ -136,6 +148,7 @@ class Corpus:
 
 
 def _arrange(data: Dataset, rows: np.ndarray, max_wordpieces: int) -> Arrays:
+    """Sort the rows by image, and measure their texts and regions."""
     images = data.find_images(rows)
     order = np.argsort(images[:, 0], kind="stable")
     rows, images = rows[order], images[order]
@@ -153,8 +166,50 @@ def _arrange(data: Dataset, rows: np.ndarray, max_wordpieces: int) -> Arrays:
     }
 
 
-def _arrange_vectors(rows: np.ndarray) -> Arrays:
-    """Examples of ready vectors alone have no text and no regions."""
-    counts = ("region_counts", "piece_counts", "piece_starts", "first_text_lengths", "cut_counts")
-    zeros = np.zeros((len(rows), 1), np.int64)
-    return {"rows": rows[:, None], "images": zeros[:, :0]} | dict.fromkeys(counts, zeros)
+def vector_names(table: Dataset) -> list[str]:
+    return [c.removeprefix(VECTOR_PREFIX) for c in table.columns if c.startswith(VECTOR_PREFIX)]
+
+
+class VectorColumn:
+    """Some rows of the column `vectors/NAME`, in memory: ready vectors such as audio or metadata.
+
+    An example has one vector or a sequence of them. A lone vector is a sequence of length 1.
+    """
+
+    def __init__(self, table: Dataset, name: str, rows: np.ndarray) -> None:
+        if name not in (names := vector_names(table)):
+            raise UniterError(
+                f"{table} has no vectors named {name!r}, only {names}. "
+                f"Import them with `--vector {name}=HEADING`."
+            )
+        steps = table.column(VECTOR_PREFIX + name, rows)
+        self._lengths = np.ones(len(rows), np.int64)
+        if pa.types.is_list(steps.type.value_type):
+            self._lengths = np.asarray(steps.value_lengths().fill_null(0), np.int64)
+            steps = steps.flatten()
+        table.refuse(rows[self._lengths == 0], f"have no {name} vectors", "Give each one or more.")
+        widths = np.asarray(steps.value_lengths().fill_null(0))
+        table.refuse(
+            np.unique(rows.repeat(self._lengths)[(widths != widths[0]) | (widths == 0)]),
+            f"have {name} vectors that are missing, or not {widths[0]} wide like the first",
+            "Give them all one width.",
+        )
+        self._values = steps.flatten().to_numpy().reshape(len(steps), -1)
+        self._starts, self._longest = starts_of(self._lengths), int(self._lengths.max())
+        self.width: int = self._values.shape[1]
+
+    def units(self) -> dict[str, Any]:
+        """Return the mean and deviation of each dimension, which standardise a model's input."""
+        deviation = self._values.std(0, dtype=np.float64)
+        return {
+            "mean": self._values.mean(0, dtype=np.float64).tolist(),
+            "deviation": np.where(deviation > 0, deviation, 1).tolist(),
+        }
+
+    def take(self, examples: np.ndarray, rows: int) -> Vectors:
+        """Return the examples' vectors, padded to `rows` rows and to the longest sequence."""
+        lengths = self._lengths[examples]
+        mask = np.arange(self._longest) < lengths[:, None]
+        values = np.zeros((*mask.shape, self.width), np.float32)
+        values[mask] = self._values[ranges(self._starts[examples], lengths)]
+        return Vectors(padded(values, rows), padded(mask, rows))

@@ -39,8 +39,11 @@ class ExampleData(ExampleTable):
         super().__init__(examples)
         self.required = required or RequiredColumns()
         self.encoder = TextEncoder(tokenizer) if tokenizer else None
-        if len(features) > (most := self.required.images if self.required.store_per_image else 1):
-            raise UniterError(f"Give this task at most {most} feature stores, not {len(features)}.")
+        limit = self.required.images if self.required.store_per_image else 1
+        if len(features) > limit:
+            raise UniterError(
+                f"Give this task at most {limit} feature stores, not {len(features)}."
+            )
         if lacking := [name for name in self.required.texts if name not in self.columns]:
             raise UniterError(
                 f"{self} has no column {lacking[0]!r}, which this task needs. "
@@ -58,11 +61,11 @@ class ExampleData(ExampleTable):
         required, versions = self.required, [store.version for store in self.store.stores]
         sources = self.digest, versions, required.images, required.store_per_image
         is_large = len(rows) > 0 and max(len(rows), len(self.store.counts)) >= LARGE
-        which = checksum(np.ascontiguousarray(rows, np.int64))
-        return shared_arrays("examples", (sources, which, facts), build, is_large)
+        rows_hash = checksum(np.ascontiguousarray(rows, np.int64))
+        return shared_arrays("examples", (sources, rows_hash, facts), build, is_large)
 
     def find_images(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, images of each], as rows of the store."""
+        """Return [rows, images of each], as rows of the store. Refuse images that it lacks."""
         images = self.match_images(rows)
         for slot, column in enumerate(images.T):
             folder = self.store.stores[slot if self.required.store_per_image else 0].folder
@@ -77,7 +80,7 @@ class ExampleData(ExampleTable):
         return images
 
     def match_images(self, rows: np.ndarray) -> np.ndarray:
-        """`find_images`, with -1 for an image that its store lacks."""
+        """Return what `find_images` does, but with -1 for an image that its store lacks."""
         required, stores = self.required, self.store.stores
         names = self.column("images", rows)
         self.refuse(
@@ -86,8 +89,8 @@ class ExampleData(ExampleTable):
             "Import the examples in one of the task's formats.",
         )
         columns = []
-        for slot in range(len(stores) if required.store_per_image else required.images):
-            owner = slot if required.store_per_image else 0
-            found = match_keys(pc.list_element(names, slot), stores[owner].keys, self.image_names)
-            columns.append(np.where(found < 0, -1, found + self.store.starts[owner]))
+        owners = range(len(stores)) if required.store_per_image else [0] * required.images
+        for slot, owner in enumerate(owners):
+            matches = match_keys(pc.list_element(names, slot), stores[owner].keys, self.image_names)
+            columns.append(np.where(matches < 0, -1, matches + self.store.starts[owner]))
         return np.stack(columns, axis=1)

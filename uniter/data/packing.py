@@ -1,27 +1,33 @@
-"""Cutting a step into packs for all ranks, and choosing how large packs are.
+"""Cutting a step into packs for all ranks, choosing how large packs are, and loading them.
 
 A step's `usage` is [examples, 5]: what each example takes of a pack's tokens, text, regions,
 sequences and targets. A `limit` is [5], what one pack holds of each.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import count
-from typing import NamedTuple, Self
+from itertools import count, pairwise
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from torch import Tensor
 
-from uniter.batch import PackedBatch, starts_of
-from uniter.data.sequences import Sequences
+from uniter.batch import Capacity, PackedBatch, padded, starts_of
+from uniter.data.plan import ROUND
+from uniter.data.sequences import Sequences, span
+from uniter.errors import UniterError
+
+TOKENS, TEXT, REGIONS, SEQUENCES, TARGETS = range(5)  # the columns of a usage or a limit
 
 # Rows to spare in a pack, in standard deviations of what packs hold. A step that overflows is
 # still right, but takes one more pack on each rank.
 HEADROOM = 3.0
 ALIGNMENT = 16
+SAMPLE_STEPS = 32  # from which the size of packs is chosen
 
 
 class Sharding(NamedTuple):
-    """How steps are divided. It never changes what a step computes."""
+    """The division of steps over ranks and packs. It never changes what a step computes."""
 
     rank: int
     ranks: int
@@ -30,11 +36,10 @@ class Sharding(NamedTuple):
 
 @dataclass(frozen=True)
 class Targets:
-    """What one head must predict in a pack.
+    """The rows of a pack that one head reads, and what it must predict there.
 
     Attributes:
-        rows: [K], the rows of the pack that the head reads.
-        labels: [K, ...].
+        rows, labels: [K] and [K, ...].
         real: [K], false for the padding that keeps K fixed.
     """
 
@@ -70,19 +75,19 @@ class GlobalBatch:
 
     @classmethod
     def per_example(cls, sequences: Sequences, labels: np.ndarray) -> Self:
-        """One target for each example, whose row is the example's first CLS."""
+        """Give each example one target, whose row is the example's first CLS."""
         rows = starts_of(sequences.lengths)[:: len(sequences.lengths) // len(labels)]
         return cls(sequences, rows, labels, np.ones(len(labels), np.int64), is_per_example=True)
 
     @classmethod
     def per_token(cls, sequences: Sequences, rows: np.ndarray, labels: np.ndarray | str) -> Self:
-        """One target for each of `rows`, which ascend. Each example is one sequence."""
+        """Put a target at each of `rows`, which ascend. Each example must be one sequence."""
         counts = np.diff(rows.searchsorted(starts_of(sequences.lengths)), append=len(rows))
         return cls(sequences, rows, labels, counts)
 
     @property
     def group(self) -> int:
-        """The sequences of one example, which stay in one pack."""
+        """Return how many sequences an example has. They stay in one pack."""
         return len(self.sequences.lengths) // len(self.counts)
 
     @property
@@ -94,32 +99,139 @@ class GlobalBatch:
         return np.stack([*columns, np.full_like(self.counts, self.group), self.counts], axis=1)
 
 
-def cut(usage: np.ndarray, ranks: int, limit: np.ndarray, at_least: int = 1) -> np.ndarray:
-    """Bounds [ranks * packs + 1] of the fewest packs per rank that stay within `limit`.
+@dataclass(frozen=True)
+class Step:
+    """One rank's part of an optimiser step. Every rank has as many packs as the others.
+
+    Attributes:
+        source: the data set that the examples come from.
+        weights: the weight of each loss.
+        examples, tokens, targets: counted over all ranks, without padding.
+        names: says what each sequence of the whole step is, for an error message.
+        then: if set, there are no packs yet. It takes a `Runner` and makes the real step with the
+            model's help, as in mining hard negatives.
+    """
+
+    source: str
+    packs: list[Pack]
+    weights: dict[str, float]
+    examples: int = 0
+    tokens: int = 0
+    targets: int = 0
+    names: Callable[[], list[dict[str, Any]]] = list
+    then: Callable[[Any], "Step"] | None = None
+
+
+@dataclass
+class Packer:
+    """Loads one rank's packs of each `GlobalBatch`.
+
+    For training, `fix_shapes` gives all packs one size. Without that it serves for scoring: packs
+    are just large enough, and features that are not finite are refused.
+
+    Attributes:
+        source, weights: those of its steps.
+        longest: the most text tokens, and the most regions, of any sequence.
+        worst: the most that one example can use. A step with one past `limit` gets larger packs.
+    """
+
+    source: str
+    weights: dict[str, float]
+    sharding: Sharding
+    limit: np.ndarray | None = None
+    longest: tuple[int, int] = (0, 0)
+    worst: np.ndarray | int = 0
+    is_per_example: bool = False
+
+    def fix_shapes(
+        self, batch_of_step: Callable[[int], GlobalBatch], longest: tuple[int, int]
+    ) -> np.ndarray:
+        """Size the packs from a sample of the steps, and return their `limit`."""
+        (text, regions), (_, ranks, max_tokens) = longest, self.sharding
+        first = batch_of_step(0)
+        self.longest, self.is_per_example = longest, first.is_per_example
+        self.worst = worst = first.group * np.array([max(text + regions, 1), text, regions, 1, 0])
+        worst[TARGETS] = 1 if first.is_per_example else text + regions
+        if worst[TOKENS] > max_tokens:
+            raise UniterError(
+                f"One example of {self.source} can have {worst[TOKENS]} tokens. "
+                f"Raise tokens_per_pack from {max_tokens} to at least that."
+            )
+        # One step from each of the first rounds: steps of one round are too much alike.
+        steps = [batch_of_step(number * ROUND).usage for number in range(SAMPLE_STEPS)]
+        self.limit = limit = fit_limit(steps, ranks, max_tokens)
+        if first.is_per_example:
+            limit[TARGETS] = min(limit[TARGETS], limit[SEQUENCES] // first.group)
+            limit[SEQUENCES] = limit[TARGETS] * first.group
+        return limit
+
+    def load(self, batch: GlobalBatch) -> Step:
+        """Read this rank's part of the step."""
+        (rank, ranks, max_tokens), usage, limit = self.sharding, batch.usage, self.limit
+        if limit is None:
+            # Scoring keeps no activations, so one example may be larger than a training pack.
+            bounds = cut(usage, ranks, token_limit(max(max_tokens, usage[:, TOKENS].max())))
+        else:
+            limit = np.maximum(limit, self.worst) if (usage > limit).any() else limit
+            bounds = cut(usage, ranks, limit)
+        packs = len(bounds) // ranks
+        rank_bounds = bounds[rank * packs : (rank + 1) * packs + 1]
+        return Step(
+            self.source,
+            [self._pack(batch, slice(*pair), limit) for pair in pairwise(rank_bounds)],
+            self.weights,
+            examples=len(batch.counts),
+            tokens=int(usage[:, TOKENS].sum()),
+            targets=len(batch.rows),
+            names=batch.sequences.names,
+        )
+
+    def _pack(self, batch: GlobalBatch, examples: slice, limit: np.ndarray | None) -> Pack:
+        which = slice(examples.start * batch.group, examples.stop * batch.group)
+        sequences, target_span = batch.sequences.part(which), span(batch.counts, examples)
+        rows = batch.rows[target_span] - span(batch.sequences.lengths, which).start
+        if limit is None:
+            sequences, size = sequences.for_scoring(), max(len(rows), 1)
+            capacity = Capacity.holding(sequences.text_lengths, sequences.region_counts)
+            capacity = capacity._replace(sequences=max(capacity.sequences, batch.group))
+        else:
+            *sizes, size = limit.tolist()
+            capacity = Capacity(*(max(length, 1) for length in (*sizes, *self.longest)))
+        if isinstance(batch.labels, str):
+            labels = sequences.read_masked(batch.labels, size)
+        else:
+            labels = padded(batch.labels[target_span], size)
+        targets = Targets(padded(rows, size), labels, padded(np.ones(len(rows), bool), size))
+        return Pack(sequences.read(capacity), dict.fromkeys(self.weights, targets))
+
+
+def cut(usage: np.ndarray, ranks: int, limit: np.ndarray, min_packs: int = 1) -> np.ndarray:
+    """Return the bounds [ranks * packs + 1] of the fewest packs per rank that fit `limit`.
 
     Examples keep their order, and packs get near-equal numbers of tokens. Some may be empty.
     """
     if (usage > limit).any():
         raise ValueError(f"One example takes {usage.max(0)}, more than a whole pack: {limit}")
-    middles = np.cumsum(usage[:, 0]) - usage[:, 0] / 2
+    middles = np.cumsum(usage[:, TOKENS]) - usage[:, TOKENS] / 2
     total = usage.sum(0)
-    for packs in count(max(at_least, int(np.ceil((total / limit.clip(min=1) / ranks).max())))):
-        bounds = np.searchsorted(middles, np.linspace(0, total[0], ranks * packs + 1))
+    for packs in count(max(min_packs, int(np.ceil((total / limit.clip(min=1) / ranks).max())))):
+        bounds = np.searchsorted(middles, np.linspace(0, total[TOKENS], ranks * packs + 1))
         if (_held(usage, bounds) <= limit).all():
             break
     return bounds
 
 
 def token_limit(tokens: int) -> np.ndarray:
+    """Return a limit on the tokens alone."""
     return np.array([tokens, *[np.inf] * 4])
 
 
 def fit_limit(
     steps: list[np.ndarray], ranks: int, max_tokens: int, headroom: float = HEADROOM
 ) -> np.ndarray:
-    """The least limit under which nearly every step like these takes the same number of packs.
+    """Return the smallest limit under which nearly all steps take the same number of packs.
 
-    `steps` holds the usage of each sample step.
+    `steps` holds the usage of each step of a sample.
     """
     loose = token_limit(max_tokens)
     packs = max((len(cut(usage, ranks, loose)) - 1) // ranks for usage in steps)
@@ -129,5 +241,5 @@ def fit_limit(
 
 
 def _held(usage: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """[packs, 5]"""
+    """Return [packs, 5], what the packs between these bounds hold."""
     return np.diff(np.pad(usage.cumsum(0), [(1, 0), (0, 0)])[bounds], axis=0)

@@ -19,7 +19,7 @@ from uniter.errors import UniterError
 
 @dataclass(frozen=True)
 class Sequences:
-    """Sequences whose features are still on disk.
+    """The encoder's inputs, each a text with its images, before any feature is read.
 
     Attributes:
         input_ids, token_type_ids: [text], end to end.
@@ -47,7 +47,7 @@ class Sequences:
     def of(
         cls, corpus: Corpus, text: Text, images: np.ndarray, image_types: np.ndarray | int = 1
     ) -> Self:
-        """Each sequence has the vectors of the example whose text it has."""
+        """Pair each text with its row of `images`. It keeps its example's ready vectors."""
         return cls(
             corpus,
             text.input_ids,
@@ -74,29 +74,29 @@ class Sequences:
 
     @property
     def rows(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each text token, and each region, would lie if all were in one pack."""
+        """Return where each text token, and each region, would lie if all were in one pack."""
         return packed_rows(self.text_lengths, self.region_counts)
 
     def part(self, which: slice) -> Self:
+        """Return a run of the sequences."""
         text = span(self.text_lengths, which)
-        return type(self)(
-            self.corpus,
-            self.input_ids[text],
-            self.token_type_ids[text],
-            self.examples[which],
-            self.text_lengths[which],
-            self.images[which],
-            self.image_types[which],
-            self.masked_regions[span(self.region_counts, which)],
-            self.vector_owners[which],
-            self.is_scored,
+        return replace(
+            self,
+            input_ids=self.input_ids[text],
+            token_type_ids=self.token_type_ids[text],
+            examples=self.examples[which],
+            text_lengths=self.text_lengths[which],
+            images=self.images[which],
+            image_types=self.image_types[which],
+            masked_regions=self.masked_regions[span(self.region_counts, which)],
+            vector_owners=self.vector_owners[which],
         )
 
     def for_scoring(self) -> Self:
         return replace(self, is_scored=True)
 
     def names(self) -> list[dict[str, Any]]:
-        """For each sequence, the table's `id` of its text and the stores' keys of its `images`."""
+        """Return for each sequence the `id` of its text and the keys of its `images`."""
         ids = self.corpus.data.column("id", self.corpus.rows[self.examples]).to_pylist()
         return [
             {"id": name, "images": [self.store.key(image) for image in images]}
@@ -104,6 +104,7 @@ class Sequences:
         ]
 
     def read(self, capacity: Capacity) -> PackedBatch:
+        """Read the features into one pack, padded to `capacity`."""
         text, regions = capacity.text, capacity.regions
         region_types = self.image_types.ravel().repeat(self.store.counts[self.images.ravel()])
         return PackedBatch(
@@ -122,7 +123,7 @@ class Sequences:
         return {name: column.take(owners, rows) for (name, column), owners in columns}
 
     def read_masked(self, name: str, rows: int) -> Tensor:
-        """[rows, ...]: the store's array `name` for the masked regions alone, then zeros."""
+        """Return [rows, ...]: the store's array `name` for the masked regions, then zeros."""
         counts, views = self.store.counts[self.images.ravel()], self.views(name)
         owners = np.arange(len(counts)).repeat(counts)[self.masked_regions].tolist()
         places = ranges(np.zeros_like(counts), counts)[self.masked_regions].tolist()
@@ -146,8 +147,13 @@ class Sequences:
         return views
 
     def _join(self, name: str, parts: list[np.ndarray], rows: int) -> Tensor:
-        shape = self.store.manifest.shapes(rows)[name]
-        return join_rows(parts, shape, np.dtype(DTYPES[name]))
+        """Return parts of the store's array `name` end to end, then zeros up to `rows` rows."""
+        joined = _allocate(self.store.manifest.shapes(rows)[name], np.dtype(DTYPES[name]))
+        array, filled = joined.numpy(), sum(map(len, parts))
+        if parts:
+            np.concatenate(parts, out=array[:filled])
+        array[filled:] = 0
+        return joined
 
 
 def _is_finite(values: np.ndarray) -> bool:
@@ -158,22 +164,12 @@ def _is_finite(values: np.ndarray) -> bool:
 
 
 def span(counts: np.ndarray, which: slice) -> slice:
-    """The items of the sequences `which`, when sequence i has `counts[i]` of them."""
+    """Return where the items of the sequences `which` lie, if sequence i has `counts[i]`."""
     return slice(counts[: which.start].sum(), counts[: which.stop].sum())
 
 
-def join_rows(parts: list[np.ndarray], shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-    """`parts` end to end, then zeros."""
-    joined = _allocate(shape, dtype)
-    array, filled = joined.numpy(), sum(map(len, parts))
-    if parts:
-        np.concatenate(parts, out=array[:filled])
-    array[filled:] = 0
-    return joined
-
-
 def _allocate(shape: tuple[int, ...], dtype: np.dtype) -> Tensor:
-    """From a pool: `malloc` maps so large a block afresh, and page faults cost more than copies."""
+    """Allocate from a pool: `malloc` maps a large block afresh, and page faults are slow."""
     if torch.cuda.is_initialized():
         # Page-locked from the start, so that the way to a GPU takes no second copy.
         return torch.empty(shape, dtype=getattr(torch, dtype.name), pin_memory=True)

@@ -29,10 +29,12 @@ UNKNOWN_WORDS = (
 
 @dataclass(frozen=True)
 class Wordpieces:
-    """Text t of a table's row r is `ids[starts[r, t]:][:lengths[r, t]]`, without CLS and SEP.
+    """The wordpiece ids of a table's texts, laid end to end without CLS and SEP.
+
+    Text t of row r is `ids[starts[r, t]:][:lengths[r, t]]`.
 
     Attributes:
-        version: of cached ones. It changes with the table, the tokenizer and the choice of texts.
+        version: if they are cached, it changes with the table, the tokenizer and the text columns.
     """
 
     ids: np.ndarray
@@ -79,7 +81,7 @@ class TextEncoder:
 
     @cached_property
     def words(self) -> np.ndarray:
-        """The ids that masking may draw at random: all but the special and the unused."""
+        """Return the ids that masking may draw at random: all but the special and the unused."""
         vocabulary = self.tokenizer.get_vocab()
         ids = [i for word, i in vocabulary.items() if not re.match(r"\[unused\d", word)]
         return np.setdiff1d(ids, self.tokenizer.all_special_ids)
@@ -87,6 +89,7 @@ class TextEncoder:
     def encode(self, texts: pa.Array, keep_masks: bool = False) -> pa.ListArray:
         """Return each text's ids, without CLS and SEP. `keep_masks` makes "[MASK]" the token."""
         if keep_masks:
+            # Encode the parts between masks, and put a mask before each but a text's first part.
             parts = pc.split_pattern(texts, self.tokenizer.mask_token)
             pieces, firsts = self.encode(parts.values), parts.offsets.to_numpy()
             starts = pieces.offsets.to_numpy()
@@ -119,7 +122,7 @@ class TextEncoder:
         """Encode a Parquet file once for all runs, and map the result from the cache.
 
         Args:
-            digest: of the file.
+            digest: the file's SHA-256.
             texts: how many texts each row has in each column.
         """
         rows, per_row = pq.read_metadata(path).num_rows, sum(texts.values())
@@ -164,7 +167,7 @@ class TextEncoder:
 
     @cached_property
     def _keeps_words_apart(self) -> bool:
-        """Whether nothing in the tokenizer looks across a space."""
+        """Tell whether nothing in the tokenizer looks across a space."""
         backend = self._backend
         added = backend.get_added_tokens_decoder().values()
         return (

@@ -23,7 +23,7 @@ class Objective:
         head: the model's attribute for its layers, which objectives may share. None if it has none.
         mismatch: the fraction of captions that are shown with a wrong image.
         host: the objective to whose batches this loss is added. It then has no steps of its own.
-        weight: of its loss.
+        weight: what its loss is multiplied by.
         needs_soft_labels: whether it reads the detector's class probabilities.
         reads_all_states: whether `predict` takes the whole pack, and not just the targets' rows.
         is_scored_with_wrong_images: whether validation repeats it with each image swapped.
@@ -38,6 +38,7 @@ class Objective:
     is_scored_with_wrong_images: ClassVar[bool] = False
 
     def build_head(self, config: UniterConfig) -> nn.Module:
+        """Return new layers for `head`. The model initialises, trains and saves them."""
         raise NotImplementedError
 
     def make_targets(
@@ -45,15 +46,22 @@ class Objective:
     ) -> GlobalBatch:
         """Mask or change a whole step's sequences, and say what must be predicted of them.
 
+        Return `GlobalBatch.per_example(sequences, labels)` for a target at each CLS, or
+        `GlobalBatch.per_token(sequences, rows, labels)` for targets at some of `sequences.rows`.
+        To corrupt the inputs, pass a copy made with `dataclasses.replace`.
+
         Args:
-            text: that of `sequences`, with the places of its words.
+            text: the text of `sequences`, with the places of its words.
             is_match: [sequences], false where the image is a wrong one.
             rng: the only source of chance, so that all ranks agree and a run resumes exactly.
         """
         raise NotImplementedError
 
     def predict(self, model: Any, states: Tensor, layout: Layout) -> Tensor:
-        """Map the final states [K, H] of the targets' rows to predictions [K, ...]."""
+        """Map the final states [K, H] of the targets' rows to predictions [K, ...].
+
+        With `reads_all_states`, `states` is the whole pack [tokens, H], which `layout` describes.
+        """
         return model.get_submodule(self.head)(states)
 
     def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
@@ -65,4 +73,5 @@ class Objective:
         return predictions.argmax(1) == targets.labels
 
     def accuracy(self, outcomes: np.ndarray) -> float:
+        """Return one score for the `outcomes` of all validation targets: by default, their mean."""
         return float(outcomes.mean())

@@ -20,22 +20,23 @@ class ItcHead(nn.Module):
         self.image = nn.Linear(config.hidden_size, WIDTH)
 
     def forward(self, text: Tensor, image: Tensor) -> Tensor:
-        """Mean states [B, H] each -> unit vectors [B, 2, WIDTH] in float32, the text's first."""
+        """Map mean states [B, H] to unit vectors [B, 2, WIDTH] in float32, the text's first."""
         return F.normalize(torch.stack([self.text(text), self.image(image)], 1).float(), dim=2)
 
 
 def similarities(texts: Tensor, images: Tensor) -> Tensor:
-    """Embeddings [..., M, WIDTH] and [..., N, WIDTH] -> logits [..., M, N]."""
+    """Map embeddings [..., M, WIDTH] and [..., N, WIDTH] to logits [..., M, N]."""
     return texts @ images.mT / TEMPERATURE
 
 
 def loss(embeddings: Tensor, image_ids: Tensor) -> Tensor:
-    """[groups, G, 2, WIDTH], [groups, G] -> [groups, G]: InfoNCE in each group, both ways.
+    """Return InfoNCE [groups, G] in both directions, within each group of G examples.
 
-    Two captions of one image are not each other's negatives.
+    `embeddings` is [groups, G, 2, WIDTH] and `image_ids` is [groups, G]. Two captions of one image
+    are not each other's negatives.
     """
     logits = similarities(*embeddings.unbind(2))
     itself = torch.eye(logits.shape[1], dtype=torch.bool, device=logits.device)
-    twins = (image_ids[:, :, None] == image_ids[:, None]) & ~itself
-    logits = logits.masked_fill(twins, -torch.inf)
+    same_image = (image_ids[:, :, None] == image_ids[:, None]) & ~itself
+    logits = logits.masked_fill(same_image, -torch.inf)
     return (logits.logsumexp(1) + logits.logsumexp(2)) / 2 - logits.diagonal(dim1=1, dim2=2)

@@ -49,13 +49,13 @@ def mask_words(
     words = ranges(text.word_starts, text.word_counts)
     chosen = np.zeros(len(text.input_ids), bool)
     chosen[words] = rng.random(len(words)) < MASK_PROBABILITY
-    fate = rng.random(len(chosen))
+    draws = rng.random(len(chosen))
     forced = text.word_starts[~np.logical_or.reduceat(chosen, text.word_starts)]
-    chosen[forced], fate[forced] = True, 0
+    chosen[forced], draws[forced] = True, 0
 
     corrupted = text.input_ids.copy()
-    corrupted[chosen & (fate < 0.8)] = encoder.mask
-    swapped = chosen & (fate >= 0.9)
+    corrupted[chosen & (draws < 0.8)] = encoder.mask
+    swapped = chosen & (draws >= 0.9)
     corrupted[swapped] = rng.choice(encoder.words, swapped.sum())
     return corrupted, chosen
 
@@ -71,5 +71,5 @@ class MlmHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(config.vocab_size))
 
     def forward(self, states: Tensor) -> Tensor:
-        """[K, H] -> logits [K, vocab_size]."""
+        """Map states [K, H] to logits [K, vocab_size]."""
         return self.decoder(self.transform(states)) + self.bias

@@ -1,5 +1,6 @@
 """Masked region modelling: recover a hidden region's feature (MRFR) or class (MRC, MRC-KL)."""
 
+from collections import OrderedDict
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,7 @@ MASK_PROBABILITY = 0.15
 
 
 class MaskedRegionModelling(Objective):
-    """Masks regions. `labels` is the store's array that holds what is to be predicted of them."""
+    """The base of objectives that mask regions, and predict the store's array `labels` for them."""
 
     labels: str
 
@@ -41,7 +42,7 @@ class FeatureRegression(MaskedRegionModelling):
         return (predictions - labels).square().mean(1)
 
     def outcomes(self, predictions: Tensor, targets: Targets, batch: PackedBatch) -> Tensor:
-        """A prediction is right if it is nearer to its region than to the image's others."""
+        """Tell whether each prediction is nearer to its region than to the image's others."""
         layout = batch.layout
         region = (layout.source[targets.rows] - layout.capacity.text).clamp(min=0)
         slots = torch.arange(layout.capacity.regions, device=region.device)
@@ -51,13 +52,14 @@ class FeatureRegression(MaskedRegionModelling):
 
 
 class RegionClassification(MaskedRegionModelling):
-    """The label is the detector's best class that is not the background."""
+    """Predicts the detector's likeliest class for a region, other than the background."""
 
     head, labels = "region_classifier", "soft_labels"
     needs_soft_labels = True
 
     def build_head(self, config: UniterConfig) -> nn.Module:
-        return MrcHead(config)
+        net = mlp(config, config.hidden_size, config.num_region_classes)
+        return nn.Sequential(OrderedDict(net=net))  # the name is the original's
 
     def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
         return super().loss(predictions, _best_object(labels))
@@ -80,13 +82,13 @@ def mask_regions(counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Choose among the regions of images laid end to end, at least one in each image."""
     starts = starts_of(counts)
     chosen = rng.random(counts.sum()) < MASK_PROBABILITY
-    unlucky = ~np.logical_or.reduceat(chosen, starts)
-    chosen[starts[unlucky] + rng.integers(counts[unlucky])] = True
+    has_none = ~np.logical_or.reduceat(chosen, starts)
+    chosen[starts[has_none] + rng.integers(counts[has_none])] = True
     return chosen
 
 
 class MrfrHead(nn.Module):
-    """The model ties `projection` to the region embeddings' `img_linear.weight`."""
+    """MRFR's head. The model ties `projection` to the region embeddings' `img_linear.weight`."""
 
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
@@ -97,18 +99,8 @@ class MrfrHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(config.feature_size))
 
     def forward(self, states: Tensor) -> Tensor:
-        """[K, H] -> features [K, feature_size]."""
+        """Map states [K, H] to features [K, feature_size]."""
         return torch.addmm(self.bias, self.net(states), self.projection)
-
-
-class MrcHead(nn.Module):
-    def __init__(self, config: UniterConfig) -> None:
-        super().__init__()
-        self.net = mlp(config, config.hidden_size, config.num_region_classes)
-
-    def forward(self, states: Tensor) -> Tensor:
-        """[K, H] -> logits [K, num_region_classes]."""
-        return self.net(states)
 
 
 def _best_object(scores: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ class WordRegionAlignment(Objective):
 
 
 def costs(states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
-    """[tokens, H] -> cosine costs [sequences, words, regions], and the masks of both sides.
+    """Return the cosine costs [sequences, words, regions] of states [tokens, H], and both masks.
 
     CLS and SEP count as words.
     """
@@ -52,7 +52,7 @@ def costs(states: Tensor, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
 def distances(
     states: Tensor, layout: Layout, kernels: bool = False, compiled: bool = False
 ) -> Tensor:
-    """[tokens, H] -> [sequences]. This takes the encoder's path: kernels, compiled, or eager."""
+    """Return the transport distances [sequences] of states [tokens, H], on the encoder's path."""
     if kernels and ipot_fits(layout.capacity.longest_text, layout.capacity.longest_regions):
         return _fused_distances(states, layout)
     # IPOT multiplies fifty times over, which half precision does not survive.

@@ -1,1 +1,1 @@
-"""What a model is trained to do: its steps, its heads and its scores."""
+"""The tasks that a model is trained for, each with its inputs, head, loss and scores."""

@@ -1,4 +1,4 @@
-"""One label, several labels or a number, for each pair of text and image."""
+"""Classification, multi-label classification and regression of a text with its image."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -9,17 +9,15 @@ from typing import Any, ClassVar
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch.nn.functional as F
 from torch import Tensor
 
 from uniter.batch import Layout
 from uniter.config import Probability
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
+from uniter.fusion.base import Link
 from uniter.metrics.scores import LabelCounts, regression_scores
 from uniter.model.config import UniterConfig
-from uniter.model.layers import mlp
-from uniter.tasks.finetuning.fusion_head import Link
 from uniter.tasks.finetuning.labels import (
     LabelSettings,
     NamedLabels,
@@ -28,23 +26,22 @@ from uniter.tasks.finetuning.labels import (
     flatten,
     label_fields,
 )
-from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.finetuning.model import UniterForTask, binary_losses
 from uniter.tasks.finetuning.predictions import LineSpool, Prediction, named, write_json_lines
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.steps import Runner
-from uniter.tasks.task import Result
+from uniter.tasks.task import Result, Runner
 
 PREDICTIONS = "predictions.jsonl"
-MOST_OUTPUTS = 2**23  # examples times labels, that an evaluation holds at a time
+MAX_OUTPUTS = 2**23  # examples times labels, that an evaluation holds at a time
 LINKS: dict[str | None, Link] = {"regression": "identity", "multi_label_classification": "sigmoid"}
 
 
 class UniterForClassification(UniterForTask):
-    """Logits are [B, num_labels]. Labels follow `config.problem_type`: by default
-    regression with one label, and else single-label classification.
+    """The encoder with an MLP whose logits are [B, num_labels].
 
-    For "regression", `config.task` may hold the `mean` and `deviation` of the targets. The head
-    then works in those units, and the logits come out in the targets' own.
+    Labels follow `config.problem_type`: by default regression with one label, and else single-label
+    classification. For "regression", `config.task` may hold the `mean` and `deviation` of the
+    targets. The head then works in those units, and the logits come out in the targets' own.
     """
 
     head_modules = ("classifier",)
@@ -56,12 +53,6 @@ class UniterForClassification(UniterForTask):
         self.link = LINKS.get(config.problem_type, "softmax")
         super().__init__(config)
 
-    def build_head(self, config: UniterConfig) -> None:
-        self.classifier = mlp(config, 2 * config.hidden_size, self.outputs)
-
-    def head(self, pooled: Tensor) -> Tensor:
-        return self.classifier(pooled)
-
     def arrange(self, outputs: Tensor, layout: Layout) -> Tensor:
         return outputs * self.settings.get("deviation", 1) + self.settings.get("mean", 0)
 
@@ -71,16 +62,13 @@ class UniterForClassification(UniterForTask):
                 errors = logits - labels.reshape(logits.shape)
                 return (errors / self.settings.get("deviation", 1)).square().mean(1)
             case "multi_label_classification":
-                losses = F.binary_cross_entropy_with_logits(
-                    logits, labels.float(), reduction="none"
-                )
-                return losses.sum(1)
+                return binary_losses(logits, labels)
             case _ if labels.ndim > 1:
                 raise UniterError(
                     'For labels [B, n], set problem_type="multi_label_classification".'
                 )
             case _:
-                return F.cross_entropy(logits, labels, reduction="none")
+                return super().losses(logits, labels)
 
     def summarise(self, logits: Tensor) -> Tensor:
         match self.config.problem_type:
@@ -93,9 +81,9 @@ class UniterForClassification(UniterForTask):
 
 
 class Labelling(NamedLabels):
-    """What choosing one label and choosing several have in common.
+    """The base of tasks that choose one label or several. It scores them by F1.
 
-    A subclass says how outputs become choices in `chosen`, and a line of predictions in `entries`.
+    A subclass turns outputs into choices in `chosen`, and into lines of predictions in `entries`.
     """
 
     model_class: ClassVar[type[UniterForTask]] = UniterForClassification
@@ -105,8 +93,8 @@ class Labelling(NamedLabels):
     def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
         key, spellings = cls.key_for(settings, data, rows), defaultdict[str, Counter[str]](Counter)
         labels, _ = flatten(data.column(cls.label_column, rows))
-        for found in pc.value_counts(labels).to_pylist():
-            spellings[key(found["values"])][found["values"]] = found["counts"]
+        for entry in pc.value_counts(labels).to_pylist():
+            spellings[key(entry["values"])][entry["values"]] = entry["counts"]
         return sorted(commonest_spellings(spellings.values()))
 
     def chosen(self, outputs: np.ndarray) -> np.ndarray:
@@ -143,11 +131,11 @@ class Labelling(NamedLabels):
         if (type(self).scores, type(self).write) != (Labelling.scores, Labelling.write):
             return super().evaluate(runner, scratch)
         corpus, counts = self.corpus, LabelCounts(len(self._true.names))
-        known = self.labelled(corpus.data, corpus.rows)
+        labelled = self.labelled(corpus.data, corpus.rows)
         spool = LineSpool(scratch / PREDICTIONS) if scratch and runner.rank == 0 else None
-        most = MOST_OUTPUTS // len(self.label_names)
-        for examples, outputs in self.stream(runner, self.sequences, len(corpus), most=most):
-            self._count(counts, examples[known[examples]], outputs[known[examples]])
+        size = MAX_OUTPUTS // len(self.label_names)
+        for examples, outputs in self.stream(runner, self.sequences, len(corpus), max_items=size):
+            self._count(counts, examples[labelled[examples]], outputs[labelled[examples]])
             if spool:
                 spool.add(self._lines(examples, outputs))
 
@@ -162,9 +150,9 @@ class Labelling(NamedLabels):
 
     def _count(self, counts: LabelCounts, examples: np.ndarray, outputs: np.ndarray) -> None:
         chosen = self.chosen(outputs)
-        for twin, first in self._true.twins:
-            chosen[:, first] |= chosen[:, twin]
-            chosen[:, twin] = False
+        for duplicate, first in self._true.duplicates:
+            chosen[:, first] |= chosen[:, duplicate]
+            chosen[:, duplicate] = False
         counts.add(*self._true.of(examples), chosen)
 
     def _scores(self, counts: LabelCounts) -> dict[str, float]:
@@ -176,7 +164,7 @@ class Labelling(NamedLabels):
 
     @cached_property
     def _targets(self) -> TrueLabels:
-        """The true labels to train on, which the model must all have."""
+        """Return the true labels for training, and refuse any that the model lacks."""
         if unknown := self._true.names[len(self.label_names) :]:
             self.corpus.data.refuse(
                 self.corpus.rows[self.beyond_the_head()],
@@ -222,7 +210,7 @@ class Classification(Labelling):
         return [self.label_names[number] for number in outputs.argmax(1)]
 
     def _scores(self, counts: LabelCounts) -> dict[str, float]:
-        """With one label to a row, a row's F1 is whether it is right."""
+        """Add accuracy, which with one label to a row is the mean of the rows' F1."""
         scores = counts.f1_scores()
         return {"accuracy": scores.pop("samples_f1")} | scores
 
@@ -257,7 +245,7 @@ class MultiLabel(Labelling):
             yield {"labels": labels, "scores": scores[is_chosen].tolist()}
 
     def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
-        """All labels above the threshold, however many or few."""
+        """Return all labels above the threshold, however many or few."""
         pairs = (zip(*entry.values(), strict=True) for entry in self.entries(outputs.numpy()))
         best = (sorted(row, key=lambda pair: -pair[1]) for row in pairs)
         return [[{"label": label, "score": score} for label, score in row] for row in best]
@@ -276,10 +264,10 @@ class Regression(DownstreamTask):
         return label_fields(["value"]) | {"problem_type": "regression", "task": units}
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
-        return self._values[examples]
+        return self._values[examples].astype(np.float32)
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        return regression_scores(np.array(self.values("value", examples)), outputs[:, 0])
+        return regression_scores(self._values[examples], outputs[:, 0])
 
     def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
         columns = self.values("id", examples), outputs[:, 0].tolist()
@@ -291,4 +279,5 @@ class Regression(DownstreamTask):
 
     @cached_property
     def _values(self) -> np.ndarray:
-        return self.corpus.column("value").to_numpy().astype(np.float32)
+        """Return [examples], with NaN where there is no label."""
+        return self.corpus.column("value").to_numpy(zero_copy_only=False)

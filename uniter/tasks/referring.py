@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 from transformers.utils import can_return_tuple
@@ -19,8 +18,7 @@ from uniter.metrics.scores import iou
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
-from uniter.tasks.finetuning.fusion_head import masked_mean
-from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
+from uniter.tasks.finetuning.model import TaskOutput, UniterForTask, masked_mean
 from uniter.tasks.finetuning.predictions import Prediction, number_or_text, ranked
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.task import TaskSettings
@@ -30,8 +28,8 @@ logger = logging.getLogger(__name__)
 PADDING_SCORE = -1e4
 MIN_IOU = 0.5
 MARGIN = 0.2
-HARDEST_SHARE = 0.3
-HARDEST = -1
+HARDEST = -1  # as a label, the wrong region that the model scores highest
+HARDEST_PROBABILITY = 0.3
 
 
 class ReferringSettings(TaskSettings):
@@ -40,7 +38,7 @@ class ReferringSettings(TaskSettings):
 
 
 class UniterForReferringExpressions(UniterForTask):
-    """Logits are [B, N], with -10000 at padding.
+    """The encoder with a head that scores regions. Logits are [B, N], with -10000 at padding.
 
     Labels [B] give the right region, for cross-entropy. Labels [B, 2] give the right region and a
     wrong one, or -1 for the highest-scoring wrong one, for the hinge loss.
@@ -63,7 +61,7 @@ class UniterForReferringExpressions(UniterForTask):
         return layout.regions(self.re_output(self.uniter.encoder(states, layout)))[0].flatten(0, 1)
 
     def pool(self, states: Tensor, layout: Layout) -> list[Tensor]:
-        """A fusion joins the text with each region in turn."""
+        """Give a fusion the text with each region in turn."""
         text, (regions, _) = masked_mean(*layout.text(states)), layout.regions(states)
         return [text[:, None].expand_as(regions).flatten(0, 1), regions.flatten(0, 1)]
 
@@ -79,10 +77,10 @@ class UniterForReferringExpressions(UniterForTask):
 
     @can_return_tuple
     def forward(self, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> TaskOutput:
-        """Packing closes any gaps in `region_mask`, so labels and logits are moved to match."""
+        """Move labels and logits to match packing, which closes any gaps in `region_mask`."""
         names = ("input_ids", "attention_mask", "region_features", "region_boxes", "region_mask")
-        given = dict(zip(names, args, strict=False)) | kwargs
-        if (mask := given.get("region_mask")) is None:
+        inputs = dict(zip(names, args, strict=False)) | kwargs
+        if (mask := inputs.get("region_mask")) is None:
             return super().forward(*args, labels=labels, **kwargs)
         places = (mask.bool().cumsum(1) - 1).clamp(min=0)
         if labels is not None:
@@ -94,7 +92,7 @@ class UniterForReferringExpressions(UniterForTask):
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if labels.ndim == 1:
-            return F.cross_entropy(logits, labels, reduction="none")
+            return super().losses(logits, labels)
         right, wrong = labels[:, :1], labels[:, 1:]
         rivals = logits.scatter(1, right, PADDING_SCORE)
         wrong = torch.where(wrong == HARDEST, rivals.argmax(1, keepdim=True), wrong)
@@ -106,7 +104,7 @@ class UniterForReferringExpressions(UniterForTask):
 
 
 class Referring(DownstreamTask):
-    """The candidates are the store's regions: true boxes or detected ones, as it was extracted."""
+    """Chooses among the store's regions, which are true boxes or detected ones."""
 
     Settings = ReferringSettings
     model_class = UniterForReferringExpressions
@@ -116,7 +114,7 @@ class Referring(DownstreamTask):
     structure = ("mlp",)
 
     def loss_weight(self, examples_per_step: int) -> float:
-        """The original sums this loss over the batch."""
+        """Sum the loss over the step, as the original does."""
         return examples_per_step
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
@@ -127,12 +125,12 @@ class Referring(DownstreamTask):
         if self.settings.loss == "hinge":
             counts = self.corpus.region_counts[examples]
             wrong = (labels + rng.integers(1, counts.clip(min=2))) % counts
-            wrong[rng.random(len(wrong)) < HARDEST_SHARE] = HARDEST
+            wrong[rng.random(len(wrong)) < HARDEST_PROBABILITY] = HARDEST
             labels = np.stack([labels, wrong], axis=1)
         return GlobalBatch.per_example(self.sequences(examples), labels)
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        """`ceiling` is the accuracy of always choosing the best of the store's boxes."""
+        """Return accuracy, and its `ceiling`: that of always choosing the store's best box."""
         store = self.corpus.store
         logger.info("The boxes are those of %s: %s", store, store.manifest.settings)
         overlaps = self._overlaps(examples)
@@ -154,14 +152,14 @@ class Referring(DownstreamTask):
     def predict(
         self, model: Any, inputs: dict[str, Any], examples: np.ndarray, top: int
     ) -> list[Prediction]:
-        """Boxes as x1, y1, x2, y2 in pixels. `region` counts the image's regions from 0."""
+        """Return boxes as x1, y1, x2, y2 in pixels. `region` numbers the image's from 0."""
         best = ranked(model(**inputs).logits.softmax(1), top)
         corners = (
             np.hstack([b[:, :2], b[:, :2] + b[:, 2:]]).round(1) for b in self._boxes(examples)
         )
         return [
-            [{"box": boxes[i].tolist(), "region": i, "score": p} for i, p in own if i < len(boxes)]
-            for own, boxes in zip(best, corners, strict=True)
+            [{"box": boxes[i].tolist(), "region": i, "score": p} for i, p in row if i < len(boxes)]
+            for row, boxes in zip(best, corners, strict=True)
         ]
 
     @cached_property
@@ -179,7 +177,7 @@ class Referring(DownstreamTask):
         return [iou(boxes, np.array(true)) for boxes, true in pairs]
 
     def _boxes(self, examples: np.ndarray) -> list[np.ndarray]:
-        """Each example's regions [n, 4], as x, y, width and height in pixels."""
+        """Return each example's regions [n, 4], as x, y, width and height in pixels."""
         corpus, images = self.corpus, self.corpus.images[examples, 0]
         stated = np.array([self.values(side, examples) for side in ("width", "height")], float).T
         sizes = np.where(np.isnan(stated), corpus.store.sizes[images], stated)

@@ -5,10 +5,10 @@ from typing import Any
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
-from uniter.tasks import classification, nlvr2, referring, snli_ve, vcr, vqa
+from uniter.tasks import classification, entailment, referring, vcr, vqa
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.pretraining.task import Pretraining
-from uniter.tasks.retrieval.task import Retrieval
+from uniter.tasks.pretraining import Pretraining
+from uniter.tasks.retrieval import Retrieval
 from uniter.tasks.task import Task, TaskSettings
 
 PRETRAINING = "pretraining"
@@ -16,8 +16,8 @@ PRETRAINING = "pretraining"
 TASKS: dict[str, type[DownstreamTask]] = {
     "vqa": vqa.Vqa,
     "retrieval": Retrieval,
-    "nlvr2": nlvr2.Nlvr2,
-    "snli-ve": snli_ve.SnliVe,
+    "nlvr2": entailment.Nlvr2,
+    "snli-ve": entailment.SnliVe,
     "vcr": vcr.Vcr,
     "referring": referring.Referring,
     "classification": classification.Classification,
@@ -40,7 +40,7 @@ def find_task(name: str) -> type[Task]:
 
 
 def task_settings(values: Any) -> TaskSettings:
-    """From a config's `task`: a name, or a section with a name and that task's settings."""
+    """Read a config's `task`: a name, or a section with a name and that task's settings."""
     if isinstance(values, TaskSettings):
         return values
     values = values if isinstance(values, dict) else {"name": values}
@@ -50,15 +50,14 @@ def task_settings(values: Any) -> TaskSettings:
 
 
 def trained_task(checkpoint: Checkpoint) -> str | None:
-    """The task that a checkpoint was finetuned for. The original's show it by their head."""
+    """Return the task that a checkpoint was finetuned for. The original's show it by their head."""
     if name := (checkpoint.fields.get("task") or {}).get("name"):
         return name
     # SNLI-VE has VQA's head, with three outputs and no file of answers.
     has_answers = checkpoint.file and checkpoint.file.with_name("ans2label.json").is_file()
-    labels = (checkpoint.fields.get("id2label") or {}).values()
-    if len(checkpoint.tensors.get("vqa_output.3.bias", ())) == len(snli_ve.LABELS) and (
-        tuple(labels) == snli_ve.LABELS or not (labels or has_answers)
-    ):
+    labels = tuple((checkpoint.fields.get("id2label") or {}).values())
+    may_be_snli_ve = labels == entailment.SNLI_VE_LABELS or not (labels or has_answers)
+    if may_be_snli_ve and len(checkpoint.tensors.get("vqa_output.3.bias", ())) == 3:
         return "snli-ve"
     by_problem = {"regression": "regression", "multi_label_classification": "multilabel"}
     heads = (n for n, task in TASKS.items() if checkpoint.has(task.model_class.head_modules[0]))
@@ -66,7 +65,7 @@ def trained_task(checkpoint: Checkpoint) -> str | None:
 
 
 def as_trained(checkpoint: Checkpoint) -> Checkpoint:
-    """With a config that names its task and describes its head, which the original's do not."""
+    """Make the config name its task and describe its head, which the original's do not."""
     if (name := trained_task(checkpoint)) not in TASKS:
         return checkpoint
     checkpoint = TASKS[name].model_class.adapt(checkpoint)

@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
@@ -42,14 +41,17 @@ def make_room(checkpoint: Checkpoint) -> Checkpoint:
 
 
 def with_true_choices(corpus: Corpus) -> Corpus:
-    """For second-stage pretraining: each question, with its true answer and rationale."""
+    """Join each question to its true answer and rationale, for second-stage pretraining."""
     answers, rationales = _true_choices(corpus)
     texts = np.stack([np.zeros_like(answers), ANSWERS[answers], RATIONALES[rationales]], axis=1)
     return corpus.composed(texts, TYPES)
 
 
 class UniterForVisualCommonsenseReasoning(UniterForTask):
-    """Each row is one candidate. Logits are [B, 2], ranked by column 1; labels are 1 if right."""
+    """The encoder with an MLP that scores one candidate in each row.
+
+    Logits are [B, 2], and candidates are ranked by column 1. Labels are 1 for the right ones.
+    """
 
     head_modules = ("vcr_output",)
     outputs = 2
@@ -61,19 +63,15 @@ class UniterForVisualCommonsenseReasoning(UniterForTask):
     def build_head(self, config: UniterConfig) -> None:
         self.vcr_output = mlp(config, 2 * config.hidden_size, self.outputs, nn.ReLU)
 
-    def head(self, pooled: Tensor) -> Tensor:
-        return self.vcr_output(pooled)
-
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        losses = F.cross_entropy(logits, labels.flatten(), reduction="none")
-        return losses.view(len(labels), -1).mean(1)
+        return super().losses(logits, labels.flatten()).view(len(labels), -1).mean(1)
 
     def summarise(self, logits: Tensor) -> Tensor:
         return logits[:, 1]
 
 
 class Vcr(DownstreamTask):
-    """Regions come from the first store (true boxes), then from a second if given (detected)."""
+    """VCR, with regions from a store of true boxes, and then from any second of detected ones."""
 
     model_class = UniterForVisualCommonsenseReasoning
     required = RequiredColumns(
@@ -94,14 +92,13 @@ class Vcr(DownstreamTask):
         tokenizer.add_tokens(PERSON_TOKENS)
 
     def sequences(self, examples: np.ndarray) -> Sequences:
-        """All candidates, as a submission needs. Without rationales, the answers alone."""
-        count = (
-            len(CANDIDATES) if "rationale_choices" in self.corpus.data.required.texts else CHOICES
-        )
+        """Return all candidates, as a submission needs; without rationales, the answers alone."""
+        has_rationales = "rationale_choices" in self.corpus.data.required.texts
+        count = len(CANDIDATES) if has_rationales else CHOICES
         return self._sequences(examples, np.tile(np.arange(count), (len(examples), 1)))
 
     def global_batch(self, examples: np.ndarray, rng: np.random.Generator) -> GlobalBatch:
-        """The four answers, and the four rationales given the true answer."""
+        """Train on the four answers, and on the four rationales given the true answer."""
         answers, rationales = (labels[examples, None] for labels in self._true)
         choices = np.arange(CHOICES)
         candidates = np.hstack([choices + 0 * answers, choices + CHOICES * (1 + answers)])
@@ -114,17 +111,19 @@ class Vcr(DownstreamTask):
         return int(words.max()) + len(TYPES) + 1, super().longest()[1]
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
+        """Return the accuracy of answers, of rationales given the true answer, and of both."""
         answers, rationales = (
             np.array(self.values(name, examples)) for name in ("answer_label", "rationale_label")
         )
         best = outputs.reshape(len(examples), -1, CHOICES).argmax(2)
         answer_right = best[:, 0] == answers
         rationale_right = best[np.arange(len(best)), 1 + answers] == rationales
-        shares = answer_right, rationale_right, answer_right & rationale_right
-        return {k: float(v.mean()) for k, v in zip(("q_a", "qa_r", "q_ar"), shares, strict=True)}
+        right = {"q_a": answer_right, "qa_r": rationale_right}
+        right["q_ar"] = answer_right & rationale_right
+        return {name: float(values.mean()) for name, values in right.items()}
 
     def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
-        """Probabilities over each set of four, by the number in `annot_id`."""
+        """Write the probabilities within each set of four, ordered by the number in the id."""
         logits = outputs.reshape(len(examples), -1, CHOICES).astype(np.float64)
         probabilities = np.exp(logits - np.logaddexp.reduce(logits, axis=2, keepdims=True))
         header = ["annot_id", *(f"answer_{a}" for a in range(CHOICES))]
@@ -137,16 +136,16 @@ class Vcr(DownstreamTask):
         return write_csv(folder / "submission.csv", [header, *rows])
 
     def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
-        """Each answer, with the best of any rationales given that answer."""
+        """Return each answer, with the best of any rationales given that answer."""
         scores = outputs.view(len(examples), -1, CHOICES).softmax(2)
         texts = (self.values(name, examples) for name in ("answer_choices", "rationale_choices"))
         predictions = []
-        for own, answers, rationales in zip(scores, *texts, strict=True):
+        for sets, answers, rationales in zip(scores, *texts, strict=True):
             reasons = [
                 {"rationale": rationales[number], "rationale_score": score}
-                for [(number, score)] in ranked(own[1:], 1)
+                for [(number, score)] in ranked(sets[1:], 1)
             ] or [{}] * CHOICES
-            [best] = ranked(own[:1], top)
+            [best] = ranked(sets[:1], top)
             predictions.append(
                 [{"answer": answers[i], "choice": i, "score": p} | reasons[i] for i, p in best]
             )

@@ -11,7 +11,6 @@ from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
-import torch.nn.functional as F
 from pydantic import PositiveInt
 from torch import Tensor
 from transformers import AutoModelForVisualQuestionAnswering
@@ -24,7 +23,6 @@ from uniter.files import write_json
 from uniter.metrics.answers import answer_key, normalise_answer, vote_score, vqa_accuracy
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
-from uniter.model.layers import mlp
 from uniter.tasks.finetuning.labels import (
     Key,
     NamedLabels,
@@ -32,18 +30,18 @@ from uniter.tasks.finetuning.labels import (
     label_fields,
     read_label_names,
 )
-from uniter.tasks.finetuning.model import UniterForTask
+from uniter.tasks.finetuning.model import UniterForTask, binary_losses
 from uniter.tasks.finetuning.predictions import Prediction, named, number_or_text
-from uniter.tasks.steps import Runner
-from uniter.tasks.task import Result, TaskSettings
+from uniter.tasks.task import Result, Runner, TaskSettings
 
 logger = logging.getLogger(__name__)
 
-LEAST_COVER = 0.8  # of the training questions, below which the vocabulary gets a warning
-OFFICIAL_COUNT = 9  # of the questions whose best answer it is, for an answer of the benchmark
+MIN_COVERAGE = 0.8  # of the training questions, below which the vocabulary gets a warning
+OFFICIAL_COUNT = 9  # the benchmark keeps an answer that is the best one of this many questions
 BENCHMARK_IMAGE = r"(^|/)(COCO_[a-z]+\d{4}_|abstract_v002_|VizWiz_|000000\d{6}\.)"
 BENCHMARK_TYPES = {"yes/no", "number", "other", "unanswerable"}
-QUESTIONS_JUDGED = 1000
+SAMPLE_QUESTIONS = 1000  # from which a benchmark is recognised
+ROWS_PER_CHUNK = 8192
 KEYS: dict[str, Key] = {
     "official": cache(normalise_answer),
     "careful": cache(answer_key),
@@ -52,7 +50,7 @@ KEYS: dict[str, Key] = {
 
 
 class UniterForVisualQuestionAnswering(UniterForTask):
-    """Logits and labels are [B, answers]; labels are scores from 0 to 1."""
+    """The encoder with an MLP over answers. Logits and labels, from 0 to 1, are [B, answers]."""
 
     head_modules = ("vqa_output",)
 
@@ -69,23 +67,15 @@ class UniterForVisualQuestionAnswering(UniterForTask):
             return label_fields(read_label_names(names))
         return label_fields([f"LABEL_{i}" for i in range(count)])
 
-    def build_head(self, config: UniterConfig) -> None:
-        self.vqa_output = mlp(config, 2 * config.hidden_size, self.outputs)
-
-    def head(self, pooled: Tensor) -> Tensor:
-        return self.vqa_output(pooled)
-
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        if self.link == "softmax":
-            return F.cross_entropy(logits, labels.float(), reduction="none")
-        return F.binary_cross_entropy_with_logits(logits, labels.float(), reduction="none").sum(1)
+        return (super().losses if self.link == "softmax" else binary_losses)(logits, labels.float())
 
     def summarise(self, logits: Tensor) -> Tensor:
         return logits.argmax(1)
 
 
 class VqaSettings(TaskSettings):
-    """`spelling` is how answers are compared, unless the data is a benchmark's own.
+    """The keys of VQA. `spelling` says how answers are compared, except on a benchmark's data.
 
     It is None in a model that does not record it, which learned by the official rule.
     """
@@ -97,7 +87,7 @@ class VqaSettings(TaskSettings):
 
 
 class Vqa(NamedLabels):
-    """Reads `answers`, which people gave; or, where there are `answer_scores`, ready targets."""
+    """VQA on the `answers` that people gave, or on ready targets in `answer_scores`."""
 
     Settings = VqaSettings
     model_class = UniterForVisualQuestionAnswering
@@ -126,14 +116,14 @@ class Vqa(NamedLabels):
     def with_defaults(
         cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray, stored: dict[str, Any]
     ) -> VqaSettings:
-        """Only a benchmark's rare answers are left out unasked."""
-        least = settings.min_answer_count or (OFFICIAL_COUNT if is_benchmark(data, rows) else 1)
-        settings = settings.model_copy(update={"min_answer_count": least})
+        """Leave out rare answers by default only on a benchmark's data."""
+        min_count = settings.min_answer_count or (OFFICIAL_COUNT if is_benchmark(data, rows) else 1)
+        settings = settings.model_copy(update={"min_answer_count": min_count})
         return super().with_defaults(settings, data, rows, stored)
 
     @classmethod
     def find_labels(cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray) -> list[str]:
-        """The answers that are often enough a question's best, each in its commonest spelling."""
+        """Return the answers that are often a question's best, in their commonest spellings."""
         if settings.answers:
             return read_label_names(settings.answers)
         key = cls.key_for(settings, data, rows)
@@ -142,16 +132,16 @@ class Vqa(NamedLabels):
             if scores:
                 best[top := max(scores, key=scores.__getitem__)] += 1
                 spellings[top].update(answer for answer in answers if key(answer) == top)
-        least = settings.min_answer_count or OFFICIAL_COUNT
-        kept = [answer for answer, count in best.most_common() if count >= least]
-        share = sum(best[answer] for answer in kept) / len(rows)
-        logger.info("%d answers cover %.1f%% of the training questions", len(kept), 100 * share)
-        if share < LEAST_COVER and len(kept) < len(best):
+        min_count = settings.min_answer_count or OFFICIAL_COUNT
+        kept = [answer for answer, count in best.most_common() if count >= min_count]
+        coverage = sum(best[answer] for answer in kept) / len(rows)
+        logger.info("%d answers cover %.1f%% of the training questions", len(kept), 100 * coverage)
+        if coverage < MIN_COVERAGE and len(kept) < len(best):
             logger.warning(
                 "The model can never give the other %d answers, which occur fewer than %d times. "
                 "To keep them, set task.min_answer_count=1.",
                 len(best) - len(kept),
-                least,
+                min_count,
             )
         return commonest_spellings(spellings[answer] for answer in kept)
 
@@ -161,11 +151,11 @@ class Vqa(NamedLabels):
     ) -> dict[str, Any]:
         names = cls.find_labels(settings, data, rows)
         if len(names) < 2 and not settings.answers:
-            least = settings.min_answer_count or OFFICIAL_COUNT
+            min_count = settings.min_answer_count or OFFICIAL_COUNT
             raise UniterError(
-                f"Fewer than two answers occur {least} times in {data.path}. "
+                f"Fewer than two answers occur {min_count} times in {data.path}. "
                 "Lower task.min_answer_count."
-                if least > 1
+                if min_count > 1
                 else f"The training questions in {data.path} all have one answer. Add others."
             )
         return label_fields(names)
@@ -174,15 +164,15 @@ class Vqa(NamedLabels):
     def new_labels(
         cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray, known: list[str]
     ) -> list[str]:
-        """A ready vocabulary stays as it is, and so does a head whose answers have no names."""
+        """Add none to a ready vocabulary, or to a head whose answers have no names."""
         is_fixed = settings.answers or known[0] == "LABEL_0"
         return [] if is_fixed else super().new_labels(settings, data, rows, known)
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
         starts, counts, numbers, scores = self._targets
-        own = ranges(starts[examples], counts[examples])
+        places = ranges(starts[examples], counts[examples])
         labels = np.zeros((len(examples), len(self.label_names)), np.float32)
-        labels[np.arange(len(examples)).repeat(counts[examples]), numbers[own]] = scores[own]
+        labels[np.arange(len(examples)).repeat(counts[examples]), numbers[places]] = scores[places]
         return labels
 
     def label_sets(self, examples: np.ndarray) -> list[list[str]]:
@@ -203,7 +193,7 @@ class Vqa(NamedLabels):
             if ready is None and self.key is KEYS["official"]:
                 accuracy = vqa_accuracy(answer, answers)
             else:
-                accuracy = _scores(answers, ready, self.key).get(self.key(answer), 0.0)
+                accuracy = _answer_scores(answers, ready, self.key).get(self.key(answer), 0.0)
             for name in ["accuracy", *([f"accuracy ({kind})"] if kind else [])]:
                 accuracies[name].append(accuracy)
         return {name: fmean(values) for name, values in sorted(accuracies.items())}
@@ -234,15 +224,15 @@ class Vqa(NamedLabels):
 
     @cached_property
     def _targets(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Each example's start and count in the answers' numbers and scores, laid end to end."""
+        """Return each example's start and count, then all answers' numbers and scores."""
         numbers = defaultdict(list)
         for number, name in enumerate(self.label_names):
             numbers[self.key(name)].append(number)
         counts, pairs = [], []
         for _, scores in _scored_answers(self.corpus.data, self.corpus.rows, self.key):
-            own = [(n, score) for answer, score in scores.items() for n in numbers.get(answer, ())]
-            counts.append(len(own))
-            pairs += own
+            targets = [(n, score) for key, score in scores.items() for n in numbers.get(key, ())]
+            counts.append(len(targets))
+            pairs += targets
         labels, values = np.array(pairs).reshape(-1, 2).T
         return starts_of(np.array(counts)), np.array(counts), labels.astype(np.int64), values
 
@@ -251,14 +241,14 @@ def is_benchmark(data: ExampleData, rows: np.ndarray) -> bool:
     """Tell whether these are the questions of VQA or VizWiz, or the original's ready targets."""
     if "answer_scores" in data.columns:
         return True
-    sample = rows[:: len(rows) // QUESTIONS_JUDGED + 1]
+    sample = rows[:: len(rows) // SAMPLE_QUESTIONS + 1]
     names = "id", "images", "answers", "answer_type"
     questions = zip(*(data.column(name, sample).to_pylist() for name in names), strict=True)
     return sum(starmap(_is_official, questions)) > len(sample) / 2
 
 
 def _is_official(id_: str, images: list[str], answers: list[str] | None, kind: str | None) -> bool:
-    """A user's own table may well have two of these signs, and a converted copy may lose one."""
+    """Look for three of four signs: a user's table may have two, and a copy may lose one."""
     image = "".join(images[:1])
     number = re.search(r"([1-9]\d*)(\.\w+)?$", image)
     signs = [
@@ -275,14 +265,14 @@ def _scored_answers(
     data: ExampleData, rows: np.ndarray, key: Key
 ) -> Iterator[tuple[list[str], dict[str, float]]]:
     columns = [data.column(name, rows) for name in ("answers", "answer_scores")]
-    for start in range(0, len(rows), 8192):
-        chunks = (column.slice(start, 8192).to_pylist() for column in columns)
+    for start in range(0, len(rows), ROWS_PER_CHUNK):
+        chunks = (column.slice(start, ROWS_PER_CHUNK).to_pylist() for column in columns)
         for answers, ready in zip(*chunks, strict=True):
-            yield answers, _scores(answers or [], ready, key)
+            yield answers, _answer_scores(answers or [], ready, key)
 
 
-def _scores(answers: list[str], ready: list[float] | None, key: Key) -> dict[str, float]:
-    """The target of each answer, by its key."""
+def _answer_scores(answers: list[str], ready: list[float] | None, key: Key) -> dict[str, float]:
+    """Return the target of each answer, by its key."""
     if ready is not None:
         return dict(zip(map(key, answers), ready, strict=True))
     votes = Counter(map(key, answers))

@@ -1,1 +1,1 @@
-"""What all downstream tasks share. Each task is one file in `uniter.tasks`."""
+"""The base classes and helpers that all downstream tasks share."""

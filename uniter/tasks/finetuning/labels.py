@@ -1,4 +1,4 @@
-"""Label names, which a model carries in its config."""
+"""Label names: finding them in a table, comparing their spellings, and adding them to a head."""
 
 import logging
 from collections import Counter
@@ -32,7 +32,7 @@ Key = Callable[[str], str]
 
 
 class LabelSettings(TaskSettings):
-    """`spelling` says which labels are the same. It is None in a model that does not record it."""
+    """The keys of a task with labels. `spelling` is None in a model that does not record it."""
 
     spelling: Literal["careful", "exact"] | None = None
 
@@ -52,6 +52,7 @@ class NamedLabels(DownstreamTask):
 
     @classmethod
     def key_for(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> Key:
+        """Return the function that maps all spellings of one label to the same text."""
         return label_key if getattr(settings, "spelling", None) == "careful" else str
 
     @classmethod
@@ -77,7 +78,7 @@ class NamedLabels(DownstreamTask):
 
     @cached_property
     def names_by_key(self) -> dict[str, str]:
-        """The model's name for each key. Of two that share one, it is the first."""
+        """Return the model's name for each key. Of two that share one, it is the first."""
         return {self.key(name): name for name in reversed(self.label_names)}
 
 
@@ -91,6 +92,7 @@ def commonest_spellings(labels: Iterable[Counter[str]]) -> list[str]:
 
 
 def label_fields(names: Sequence[str]) -> dict[str, Any]:
+    """Return the config fields that give a head these labels."""
     if len(names) > MAX_LABELS:
         raise UniterError(
             f"There are {len(names):,} different labels, and the limit is {MAX_LABELS:,}. "
@@ -101,12 +103,11 @@ def label_fields(names: Sequence[str]) -> dict[str, Any]:
 
 
 def read_label_names(path: Path) -> list[str]:
-    """A JSON list of names, or an object from name to index, as the original's ans2label.json."""
+    """Read a JSON list of names, or a map from name to index like the original's ans2label."""
     names = read_json(path)
-    if isinstance(names, dict) and set(map(str, names.values())) == set(
-        map(str, range(len(names)))
-    ):
-        names = sorted(names, key=lambda name: int(names[name]))
+    if isinstance(names, dict):
+        by_index = {str(index): name for name, index in names.items()}
+        names = [by_index.get(str(index)) for index in range(len(names))]
     is_list = isinstance(names, list) and all(isinstance(name, str) for name in names)
     if not is_list or not names or len(set(names)) != len(names):
         raise UniterError(f"{path} must list each label once, or map each to its index from 0.")
@@ -144,7 +145,7 @@ class TrueLabels:
         names: the model's labels, then those that only the table has.
         numbers: places in `names`.
         starts, counts: [examples], of each one's numbers.
-        twins: pairs of the model's labels that are spellings of one, the later one first.
+        duplicates: pairs of the model's labels that are spellings of one, the later one first.
     """
 
     def __init__(self, column: pa.Array, model_labels: list[str], key: Key) -> None:
@@ -152,15 +153,17 @@ class TrueLabels:
         encoded = labels.dictionary_encode()
         numbers: dict[str, int] = {}
         firsts = [numbers.setdefault(key(name), n) for n, name in enumerate(model_labels)]
-        self.twins = [(number, first) for number, first in enumerate(firsts) if number != first]
+        self.duplicates = [
+            (number, first) for number, first in enumerate(firsts) if number != first
+        ]
         self.names, by_spelling = list(model_labels), []
         for spelling in encoded.dictionary.to_pylist():
             by_spelling.append(numbers.setdefault(key(spelling), len(self.names)))
             if by_spelling[-1] == len(self.names):
                 self.names.append(spelling)
-        found = np.array(by_spelling, np.int64)[encoded.indices.to_numpy()]
+        places = np.array(by_spelling, np.int64)[encoded.indices.to_numpy()]
         owners, self.numbers = np.divmod(
-            np.unique(owners * len(self.names) + found), len(self.names)
+            np.unique(owners * len(self.names) + places), len(self.names)
         )
         self.counts = np.bincount(owners, minlength=len(column))
         self.starts = starts_of(self.counts)

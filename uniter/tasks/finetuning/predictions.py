@@ -16,7 +16,7 @@ Prediction = list[dict[str, Any]]
 
 
 def ranked(scores: Tensor, top: int) -> list[list[tuple[int, float]]]:
-    """[rows, n] -> each row's `top` places and scores, the best first."""
+    """Return the `top` places and scores in each row of `scores` [rows, n], the best first."""
     values, places = scores.topk(min(top, scores.shape[1]))
     return [
         list(zip(*row, strict=True)) for row in zip(places.tolist(), values.tolist(), strict=True)
@@ -24,7 +24,7 @@ def ranked(scores: Tensor, top: int) -> list[list[tuple[int, float]]]:
 
 
 def named(key: str, names: list[str], scores: Tensor, top: int) -> list[Prediction]:
-    """[rows, names] -> each row's best names under `key`, with their scores."""
+    """Return the best `names` under `key`, with their scores, for each row of [rows, names]."""
     return [[{key: names[i], "score": score} for i, score in row] for row in ranked(scores, top)]
 
 
@@ -63,18 +63,18 @@ def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> Path:
 
 
 def write_spreadsheet(path: Path, rows: Iterable[Iterable[Any]]) -> Path:
-    """CSV for people. Excel needs the BOM, and the quotes where it splits cells at semicolons."""
+    """Write CSV for people. Excel needs the BOM, and quotes where it splits at semicolons."""
     with atomic(path) as scratch, scratch.open("w", newline="", encoding="utf-8-sig") as file:
         csv.writer(file, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_as_text, row) for row in rows)
     return path
 
 
 def number_or_text(identifier: str) -> int | str:
-    """Official formats want numeric ids as numbers. "007" is not one."""
+    """Return an id as a number if it is one, as official formats want. "007" stays text."""
     is_number = identifier.isdecimal() and str(int(identifier)) == identifier
     return int(identifier) if is_number else identifier
 
 
 def _as_text(cell: Any) -> Any:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quote a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell

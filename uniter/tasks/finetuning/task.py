@@ -1,4 +1,4 @@
-"""The base of every downstream task: examples to sequences, and outputs to scores and files."""
+"""The base of every downstream task, and the plan that feeds one to the training loop."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -10,26 +10,29 @@ import numpy as np
 from torch import Tensor
 
 from uniter.data.example_data import ExampleData
-from uniter.data.packing import GlobalBatch
+from uniter.data.packing import GlobalBatch, Packer, Step
+from uniter.data.plan import PairStream
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import Prediction
-from uniter.tasks.steps import SWEEP_SEQUENCES, Packer, Runner, Step
-from uniter.tasks.task import Result, Task
+from uniter.tasks.task import SWEEP_SEQUENCES, Result, Runner, Task
 
 logger = logging.getLogger(__name__)
 
 
 class DownstreamTask(Task):
-    """A task that a model is finetuned for. A subclass defines `labels`, `scores` and `write`.
+    """A task that a model is finetuned for.
+
+    A subclass sets `model_class` and `label_column`, and defines `labels`, `scores` and `write`.
+    `outputs` is always what the model's `summarise` kept, flattened to a row for each example.
 
     Attributes:
-        metrics: those that may pick the best checkpoint, the default first, with 1 where higher is
-            better and -1 where lower is.
+        metrics: the scores that may pick the best checkpoint, the default first, with 1 where
+            higher is better and -1 where lower is.
         needs_encoder: whether ready vectors alone cannot do the task.
-        structure: the settings that decide the head's shape.
+        structure: the settings that decide the head's shape, and so must match a kept head's.
     """
 
     model_class: ClassVar[type[UniterForTask]]
@@ -46,7 +49,7 @@ class DownstreamTask(Task):
     def with_defaults(
         cls, settings: Any, data: ExampleData, rows: np.ndarray, stored: dict[str, Any]
     ) -> Any:
-        """Fill in the settings that depend on the data, or on the kept head's `stored` ones."""
+        """Return the settings with defaults from the training rows, or a kept head's `stored`."""
         return settings
 
     @classmethod
@@ -58,11 +61,15 @@ class DownstreamTask(Task):
 
     @classmethod
     def new_head_fields(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> dict[str, Any]:
-        """The config fields, such as label names, of a head that is to learn these rows."""
+        """Return the config fields, such as label names, of a new head for these training rows.
+
+        They are saved with the model, whose `build_head` finds them in its config.
+        """
         return {}
 
     @classmethod
     def training_rows(cls, data: ExampleData, splits: list[str]) -> np.ndarray:
+        """Return the rows of these splits that have a label, and warn of the others."""
         rows = data.rows(splits)
         labelled = cls.labelled(data, rows)
         if not labelled.any():
@@ -75,15 +82,15 @@ class DownstreamTask(Task):
         return rows[labelled]
 
     def labels(self, examples: np.ndarray) -> np.ndarray:
-        """[examples, ...], as the model's `losses` takes them."""
+        """Return the training targets [examples, ...], as the model's `losses` takes them."""
         raise NotImplementedError
 
     def scores(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, float]:
-        """For labelled examples, and their rows of the model's `summarise`."""
+        """Return the scores of these labelled examples by name, including all of `metrics`."""
         raise NotImplementedError
 
     def write(self, examples: np.ndarray, outputs: np.ndarray, folder: Path) -> Path:
-        """For all examples, in the table's order. Returns the file."""
+        """Write all predictions into `folder`, and return the file. Examples are in table order."""
         raise NotImplementedError
 
     def predict(
@@ -93,40 +100,41 @@ class DownstreamTask(Task):
         return self.answers(examples, outputs.cpu(), top)
 
     def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
-        """`predict`, for a task that needs no more than its rows of the model's `summarise`."""
+        """Return what a `Predictor` gives for each example: at most `top` dicts, the best first."""
         return [[{"output": row}] for row in outputs.tolist()]
 
     def label_sets(self, examples: np.ndarray) -> list[list[str]]:
-        """For analyses that go by label: the labels of each of these labelled examples."""
+        """Return the label names of each example, by which an analysis groups them."""
         return [["all"]] * len(examples)
 
     def begin(self, examples_per_step: int) -> None:
-        """Called before training, for a task whose steps need more than one kind of pack."""
+        """Check the training corpus, or prepare for its steps. It is called once, before them."""
 
     def global_batch(self, examples: np.ndarray, rng: np.random.Generator) -> GlobalBatch:
-        """A training step."""
+        """Return a training step's sequences and labels. Draw anything random from `rng` alone."""
         return GlobalBatch.per_example(self.sequences(examples), self.labels(examples))
 
     def step(self, examples: np.ndarray, rng: np.random.Generator, packer: Packer) -> Step:
+        """Load a training step. Override it to choose the step with the model's help."""
         return packer.load(self.global_batch(examples, rng))
 
     def loss_weight(self, examples_per_step: int) -> float:
-        """What the mean loss is multiplied by."""
+        """Return what the mean loss of a step is multiplied by."""
         return 1.0
 
     def longest(self) -> tuple[int, int]:
-        """The most text tokens, and the most regions, of a training sequence."""
-        return int(self.corpus.text_lengths.max()), int(self.corpus.region_counts.max())
+        """Return the most text tokens, and the most regions, of any sequence of `global_batch`."""
+        return self.corpus.longest()
 
     def for_validation(self) -> Self:
-        """The task to score during training, if the whole would take too long."""
+        """Return the task to score during training, on a sample if the whole takes too long."""
         return self
 
     def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
         examples = self.corpus.rows.argsort()
         outputs = self.sweep(runner, self.sequences, len(self.corpus))[examples]
-        known = self.labelled(self.corpus.data, self.corpus.rows[examples])
-        scores = self.scores(examples[known], outputs[known]) if known.any() else {}
+        labelled = self.labelled(self.corpus.data, self.corpus.rows[examples])
+        scores = self.scores(examples[labelled], outputs[labelled]) if labelled.any() else {}
         return Result(scores, lambda folder: self.write(examples, outputs, folder))
 
     def sweep(
@@ -134,9 +142,9 @@ class DownstreamTask(Task):
         runner: Runner,
         sequences: Callable[[np.ndarray], Sequences],
         count: int,
-        head: str | None = None,
+        head: str = "",
     ) -> np.ndarray:
-        """The model's outputs [count, ...] for items whose `sequences` go by their numbers."""
+        """Return the outputs [count, ...] of items 0 to `count`, whose `sequences` are given."""
         parts = self.stream(runner, sequences, count, head)
         return np.concatenate([outputs for _, outputs in parts])
 
@@ -145,27 +153,73 @@ class DownstreamTask(Task):
         runner: Runner,
         sequences: Callable[[np.ndarray], Sequences],
         count: int,
-        head: str | None = None,
-        most: int | None = None,
+        head: str = "",
+        max_items: int | None = None,
     ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield `sweep` in order, as the numbers and the outputs of at `most` items at a time."""
-        packer = Packer(self.settings.name, {head or self.settings.name: 1.0}, self.sharding)
+        """Yield `sweep` in order, as numbers and outputs. `head` picks another of the model's."""
 
-        def step(which: slice) -> Step:
-            numbers = np.arange(which.start, which.stop)
-            return packer.load(GlobalBatch.per_example(sequences(numbers).for_scoring(), numbers))
+        def batch_of(numbers: np.ndarray) -> GlobalBatch:
+            return GlobalBatch.per_example(sequences(numbers), numbers)
 
+        packer = Packer(self.settings.name, {head: 1.0}, self.sharding)
         size = SWEEP_SEQUENCES * self.sharding.ranks // len(sequences(np.arange(1)).lengths)
-        for found in runner.stream(step, count, min(size, most or size)):
-            if "is_nan" in found and found["is_nan"].any():
-                first = sequences(found["example"][found["is_nan"]][:1]).names()[0]["id"]
+        for part in runner.stream(packer, batch_of, count, min(size, max_items or size)):
+            if "is_nan" in part and part["is_nan"].any():
+                first = sequences(part["example"][part["is_nan"]][:1]).names()[0]["id"]
                 raise UniterError(
                     f"The model gives NaN for the example {first!r} of {self.corpus.data}. "
                     "Use the precision fp32, or an earlier checkpoint."
                 )
-            order = found["example"].argsort()
-            yield found["example"][order], found["output"][order]
+            order = part["example"].argsort()
+            yield part["example"][order], part["output"][order]
 
     @cached_property
     def label_names(self) -> list[str]:
         return self.config.labels
+
+
+class FinetuningPlan:
+    """The `TrainingPlan` of a downstream task, which is open on each of two splits."""
+
+    def __init__(
+        self,
+        train: DownstreamTask,
+        validation: DownstreamTask | None,
+        examples_per_step: int,
+        seed: int,
+    ) -> None:
+        self.train, self.validation = train, validation and validation.for_validation()
+        self._size, self._seed = examples_per_step, seed
+        self.stream = PairStream(train.corpus, mismatch=0, seed=[seed])
+        self._name = train.settings.name
+        self._metric = train.settings.metric or next(iter(train.metrics))
+        if self._metric not in train.metrics:
+            raise UniterError(f"task.metric must be one of {', '.join(train.metrics)}.")
+        if validation and not train.labelled(validation.corpus.data, validation.corpus.rows).any():
+            raise UniterError(
+                f"The validation split of {validation.corpus.data} has no labels. "
+                "Name another data.validation_split, or null."
+            )
+        train.begin(examples_per_step)
+        weights = {self._name: train.loss_weight(examples_per_step)}
+        self.packer = Packer("train", weights, train.sharding)
+        self.packer.fix_shapes(
+            lambda number: train.global_batch(*self._draw(number)), train.longest()
+        )
+
+    def step(self, number: int) -> Step:
+        return self.train.step(*self._draw(number), self.packer)
+
+    def validate(self, runner: Runner) -> dict[str, float]:
+        scores = self.validation.evaluate(runner).scores if self.validation else {}
+        return {f"{self._name}/{name}": value for name, value in scores.items()}
+
+    def validation_score(self, scores: dict[str, float]) -> float | None:
+        sign = self.train.metrics[self._metric]
+        return sign * scores[f"{self._name}/{self._metric}"] if scores else None
+
+    def rng(self, number: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, 4, number])
+
+    def _draw(self, number: int) -> tuple[np.ndarray, np.random.Generator]:
+        return self.stream.step(number, self._size).examples, self.rng(number)
