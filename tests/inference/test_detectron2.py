@@ -29,13 +29,13 @@ def test_photos_are_scored_as_their_stored_features_are(trained, oracle, photos,
 
     predict = f"predict {model} --text cat --json --image"
     (stored,) = json.loads(run(f"{predict} 1.png --features {features}"))
-    (found,) = json.loads(run(f"{predict} {photos}/1.png {weights}"))
-    assert found == pytest.approx(stored, abs=1e-4)
+    (detected,) = json.loads(run(f"{predict} {photos}/1.png {weights}"))
+    assert detected == pytest.approx(stored, abs=1e-4)
 
     search = f"search {model} --text cat --json --top 7 --images"
-    stored, found = (
+    stored, detected = (
         {hit["image"]: hit["score"] for hit in json.loads(run(f"{search} {source}"))["hits"]}
         for source in (features, f"{photos} {weights}")
     )
     assert len(stored) == 7
-    assert found == pytest.approx(stored, abs=1e-4)
+    assert detected == pytest.approx(stored, abs=1e-4)

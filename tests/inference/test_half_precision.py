@@ -24,9 +24,9 @@ def numbers(prediction):
 def test_every_task_predicts_and_explains(case, trained, problems):
     half, full = both(trained(*CASES[case]))
     _, examples = rows_of(problems, CASES[case][0])
-    for found, expected in zip(half.batch(examples), full.batch(examples), strict=True):
-        if found and expected:  # a label near its threshold may fall on either side
-            assert numbers(found) == pytest.approx(numbers(expected), rel=0.01, abs=0.02)
+    for actual, expected in zip(half.batch(examples), full.batch(examples), strict=True):
+        if actual and expected:  # a label near its threshold may fall on either side
+            assert numbers(actual) == pytest.approx(numbers(expected), rel=0.01, abs=0.02)
     assert explain(half, **examples[0]).plan.sum() == pytest.approx(1)
 
 
@@ -34,8 +34,8 @@ def test_a_search_gives_the_same_scores(trained, problems):
     half, full = (
         {
             hit["image"]: hit["score"]
-            for hit in PhotoSearch(each, problems.folder / "features")("red cat", 240).hits
+            for hit in PhotoSearch(predictor, problems.folder / "features")("red cat", 240).hits
         }
-        for each in both(trained("retrieval"))
+        for predictor in both(trained("retrieval"))
     )
     assert half == pytest.approx(full, abs=0.05)

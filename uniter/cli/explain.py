@@ -38,15 +38,12 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _check(arguments: argparse.Namespace) -> None:
-    """What can be refused before the seconds that torch takes to import."""
+    """Refuse what can be refused before the seconds that torch takes to import."""
     if not (arguments.image and arguments.text):
         raise UniterError("Give --image FILE and --text TEXT.")
     if arguments.photo and not arguments.features:
         raise UniterError("--photo needs --features. Without them, the photo is --image.")
-    photos = list(map(Path, (arguments.photo or ()) if arguments.features else arguments.image))
-    for path in photos:
-        if not path.exists():
-            raise UniterError(f"{path} does not exist. Check the path.")
+    photos = one_input.check_paths(arguments, *arguments.photo or ())
     for path in arguments.out:
         if path.suffix.lower() not in SUFFIXES or path.is_dir():
             raise UniterError(f"--out {path} must be a file that ends in {', '.join(SUFFIXES)}.")

@@ -1,7 +1,9 @@
-"""The options that name a saved model and one example for it."""
+"""The options that name a saved model and one example, for `predict`, `search` and `explain`."""
 
 import argparse
 import json
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from uniter.cli.extract import box_count
@@ -46,6 +48,20 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def check_paths(arguments: argparse.Namespace, *others: Path | str | None) -> list[Path]:
+    """Return the files and folders that the command reads, and refuse any that is missing."""
+    photos = [] if arguments.features else arguments.image or []
+    paths = [Path(path) for path in (*others, *photos) if path is not None]
+    for path in paths:
+        if not path.exists():
+            raise UniterError(f"{path} does not exist. Check the path.")
+    return paths
+
+
+def name_value_pairs(options: Iterable[str] | None) -> dict[str, str]:
+    return dict(option.partition("=")[::2] for option in options or ())
+
+
 def open_predictor(arguments: argparse.Namespace) -> Any:
     from uniter.extract import BoxRule
     from uniter.inference.predictor import Predictor
@@ -59,20 +75,18 @@ def open_predictor(arguments: argparse.Namespace) -> Any:
 
 
 def read_example(predictor: Any, arguments: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of `Predictor.__call__`."""
-    from uniter.inference.table_images import stored_regions
-
+    """Return the arguments of `Predictor.__call__`."""
     images = arguments.image
     if arguments.features:
-        images = stored_regions(predictor.processor.finder, arguments.features, images or [])
-    vectors = (option.partition("=") for option in arguments.vector or ())
+        images = predictor.processor.finder.look_up(arguments.features, images or [])
+    vectors = name_value_pairs(arguments.vector)
     return {
         "image": images,
         "text": arguments.text,
         "boxes": arguments.box,
         "answer_choices": arguments.choice,
         "rationale_choices": arguments.rationale,
-        "vectors": {name: _numbers(name, text) for name, _, text in vectors} or None,
+        "vectors": {name: _numbers(name, text) for name, text in vectors.items()} or None,
     }
 
 

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from uniter.cli.one_input import add_model_arguments, open_predictor
+from uniter.cli import one_input
 from uniter.cli.tables import add_encoding_argument, printable
 from uniter.errors import UniterError
 
@@ -30,32 +30,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--column", metavar="caption=HEADING", help="the table's heading for its captions")
     add_encoding_argument(group)
     add("--features", type=Path, metavar="DIR", help="a store, of which --image is a key")
-    add_model_arguments(parser)
+    one_input.add_model_arguments(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
-    columns = dict([arguments.column.partition("=")[::2]]) if arguments.column else {}
-    _check(arguments, columns)
+    _check(arguments)
+    if arguments.captions:
+        from uniter.inference.caption_file import CaptionFile
+
+        columns = one_input.name_value_pairs(arguments.column and [arguments.column])
+        captions = CaptionFile(arguments.captions, columns, arguments.encoding)
     # transformers imports Accelerate wherever it finds it, and a search has no use for it.
     sys.modules.setdefault("accelerate", None)  # type: ignore[arg-type]
-    from uniter.inference.search import CaptionSearch, PhotoSearch
-    from uniter.inference.table_images import stored_regions
+    from uniter.inference.search import CaptionSearch, PhotoSearch, Search
 
-    predictor = open_predictor(arguments)
-    search = (
-        PhotoSearch(predictor, arguments.images, arguments.index)
-        if arguments.images
-        else CaptionSearch(
-            predictor,
-            arguments.captions,
-            arguments.index,
-            columns=columns,
-            encoding=arguments.encoding,
-        )
-    )
+    predictor = one_input.open_predictor(arguments)
+    if arguments.captions:
+        search: Search = CaptionSearch(predictor, captions, arguments.index)
+    else:
+        search = PhotoSearch(predictor, arguments.images, arguments.index)
     names = queries = arguments.text or arguments.image
     if arguments.features:
-        queries = stored_regions(predictor.processor.finder, [arguments.features], names)
+        queries = predictor.processor.finder.look_up([arguments.features], names)
     for number, (name, query) in enumerate(zip(names, queries, strict=True)):
         ranking = search(query, arguments.top, arguments.shortlist, refresh=number == 0)
         if arguments.json:
@@ -66,30 +62,22 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"The index is in {search.index.folder}", file=sys.stderr)
 
 
-def _check(arguments: argparse.Namespace, columns: dict[str, str]) -> None:
-    """What can be refused before the seconds that torch takes to import."""
+def _check(arguments: argparse.Namespace) -> None:
+    """Refuse what can be refused before the seconds that torch takes to import."""
     names = ("images", "text", "captions", "image", "column", "features")
-    given = {name for name in names if getattr(arguments, name) is not None}
-    if given != {"images", "text"} and given - {"column", "features"} != {"captions", "image"}:
+    used = {name for name in names if getattr(arguments, name) is not None}
+    if used != {"images", "text"} and used - {"column", "features"} != {"captions", "image"}:
         raise UniterError(
             "Give --images DIR with --text TEXT, or --captions FILE with --image FILE."
         )
-    photos = [] if arguments.features else arguments.image or []
-    for path in [arguments.images or arguments.captions, *map(Path, photos)]:
-        if not path.exists():
-            raise UniterError(f"{path} does not exist. Check the path.")
-    if arguments.captions:
-        from uniter.inference.caption_file import open_captions
-
-        open_captions(arguments.captions, columns, arguments.encoding)
+    one_input.check_paths(arguments, arguments.images, arguments.captions)
 
 
 def _report(query: str, ranking: Any, kind: str) -> str:
-    how = (
-        f"reranked a shortlist of {ranking.shortlist:,} from" if ranking.shortlist else "scored all"
-    )
+    shortlist = ranking.shortlist
+    how = f"reranked a shortlist of {shortlist:,} from" if shortlist else "scored all"
     lines = [f"{query} ({how} {ranking.searched:,} {kind})"]
     for hit in ranking.hits:
-        found = hit["image"] if "image" in hit else f"{hit['caption']} (line {hit['line']})"
-        lines.append(f"{hit['score']:8.3f}  {found}")
+        item = hit["image"] if "image" in hit else f"{hit['caption']} (line {hit['line']})"
+        lines.append(f"{hit['score']:8.3f}  {item}")
     return "\n".join(map(printable, lines))

@@ -1,1 +1,1 @@
-"""Using a trained model, and seeing into it."""
+"""Using a trained model: prediction, search, explanations, and the report of its run."""

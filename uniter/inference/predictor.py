@@ -1,4 +1,4 @@
-"""A saved model that answers questions about photos."""
+"""The predictor, which asks a saved model about photos and texts."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -13,13 +13,18 @@ from uniter.errors import UniterError
 from uniter.extract import Runtime
 from uniter.files import atomic
 from uniter.inference.examples import Example, open_examples
-from uniter.inference.hub import push
-from uniter.inference.inputs import sequence_inputs
-from uniter.inference.processor import Images, Inputs, UniterProcessor, saved_fields
+from uniter.inference.processor import (
+    Images,
+    Inputs,
+    UniterProcessor,
+    pop_hub_options,
+    push,
+    saved_fields,
+)
 from uniter.loading import load
 from uniter.loading.card import write_card
 from uniter.model.config import UniterConfig
-from uniter.model.loading import HUB_OPTIONS, UniterPreTrainedModel
+from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.devices import Precision
 from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.registry import task_name
@@ -28,11 +33,11 @@ from uniter.tasks.task import Task
 
 TOP = 5
 GPU_TOKENS_PER_BATCH = 32_768
-SEQUENCE_OF_VECTORS = 8  # counted as this many tokens
+MIN_TOKENS = 8  # what an example of ready vectors alone counts as
 
 
 class Predictor:
-    """`Predictor.from_pretrained(folder)("photo.jpg", "What is on the table?")`.
+    """A model with its processor: `Predictor.from_pretrained(folder)("photo.jpg", "Who is it?")`.
 
     A prediction is a list of dicts, the best first. docs/predicting.md lists each task's keys.
     """
@@ -54,44 +59,44 @@ class Predictor:
         precision: Precision | None = None,
         **options: Any,
     ) -> Self:
-        """From a folder, a hub id, or a `.pt` file of the original code.
+        """Load a folder, a hub id, or a `.pt` file of the original code.
 
         Args:
             device: by default, the GPU if there is one.
             precision: by default the device's fastest, except that on a CPU the model is float32.
             options: those of `UniterProcessor.from_pretrained`.
         """
-        hub = {key: options[key] for key in HUB_OPTIONS if key in options}
-        finder = {key: value for key, value in options.items() if key not in hub}
-        parts = load(source, tokenizer=finder.pop("tokenizer", None), **hub).trained()
+        hub = pop_hub_options(options)
+        parts = load(source, tokenizer=options.pop("tokenizer", None), **hub).trained()
         runtime = Runtime(device, precision)
         # On a GPU, float32 would forgo both flash attention and the matrix units.
         dtype = runtime.dtype if precision or runtime.device.type == "cuda" else torch.float32
         model = parts.build(dtype=dtype).to(runtime.device)
         config = UniterConfig.from_dict(model.config.to_dict() | saved_fields(source, hub))
-        return cls(model, UniterProcessor(config, parts.tokenizer, **{"runtime": runtime} | finder))
+        options.setdefault("runtime", runtime)
+        return cls(model, UniterProcessor(config, parts.tokenizer, **options))
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
-        """Writes the model, its processor and its card to a new folder."""
+        """Write the model, its processor and its card to a new folder."""
         if Path(folder).exists() and any(Path(folder).iterdir()):
             raise UniterError(f"{folder} is not empty. Name a new folder.")
         with atomic(Path(folder)) as scratch:
             self.model.save_pretrained(scratch)
             self.processor.save_pretrained(scratch)
-            write_card(scratch, self._described)
+            write_card(scratch, self._card_config)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
-        """Uploads what `save_pretrained` writes. `options` are those of `push`."""
-        return push(self.save_pretrained, self._described, repo_id, **options)
+        """Upload what `save_pretrained` writes. `options` are those of `push`."""
+        return push(self.save_pretrained, self._card_config, repo_id, **options)
 
     @property
-    def _described(self) -> UniterConfig:
+    def _card_config(self) -> UniterConfig:
         fields = self.processor.finder.fields | {"architectures": [type(self.model).__name__]}
         return UniterConfig.from_dict(self.model.config.to_dict() | fields)
 
     @property
     def task(self) -> str:
-        """Its name in `TASKS`, or "pretraining"."""
+        """Return the name of the model's task in `TASKS`, or "pretraining"."""
         return task_name(self.model.config)
 
     def __call__(
@@ -102,7 +107,8 @@ class Predictor:
         top: int = TOP,
         **more: Any,
     ) -> Prediction:
-        """
+        """Return the `top` answers for one example.
+
         Args:
             image: a path, bytes, a PIL image or `Regions`. For NLVR2, a pair of them.
             boxes: [n, 4] as x1, y1, x2, y2 in pixels, instead of those that the detector finds.
@@ -112,33 +118,33 @@ class Predictor:
         return self.batch([{"image": image, "text": text, "boxes": boxes} | more], top)[0]
 
     def batch(self, examples: Sequence[Example], top: int = TOP) -> list[Prediction]:
-        """Each example is a dict of the arguments of a single call."""
+        """Predict each example, which is a dict of the arguments of a single call."""
         return list(self.predictions(self.open(examples), top)) if examples else []
 
     def open(self, examples: Sequence[Example]) -> Task:
-        """The model's task on these examples, with their regions in `task.corpus.store`."""
+        """Open the model's task on these examples, with their regions in `task.corpus.store`."""
         processor = self.processor
         return open_examples(self.model.config, examples, processor.encoder, processor.finder)
 
     def inputs(self, task: Task, examples: np.ndarray | None = None) -> Inputs:
-        """The arguments of the model's `forward`, on its device: by default, for all examples."""
+        """Return the arguments of the model's `forward` on its device, by default for all."""
         examples = np.arange(len(task.corpus)) if examples is None else examples
-        return Inputs(sequence_inputs(task.sequences(examples))).to(self.model.device)
+        return Inputs.from_sequences(task.sequences(examples)).to(self.model.device)
 
     def predictions(self, task: Task, top: int = TOP) -> Iterator[Prediction]:
-        """In the order in which the examples were given."""
+        """Yield the predictions in the order in which the examples were given."""
         check_top(top)
         order, size = task.corpus.rows.argsort(), self._batch_size(task)
         for start in range(0, len(order), size):
             examples = order[start : start + size]
             with torch.inference_mode():
-                found = task.predict(self.model, dict(self.inputs(task, examples)), examples, top)
-            yield from found
+                batch = task.predict(self.model, dict(self.inputs(task, examples)), examples, top)
+            yield from batch
 
     def _batch_size(self, task: Task) -> int:
         count = len(task.corpus)
         sample = np.linspace(0, count - 1, min(count, 64)).astype(np.int64)
-        tokens = task.sequences(sample).lengths.clip(min=SEQUENCE_OF_VECTORS).sum() / len(sample)
+        tokens = task.sequences(sample).lengths.clip(min=MIN_TOKENS).sum() / len(sample)
         on_cpu = self.model.device.type == "cpu"
         return max(int((CPU_TOKENS_PER_PACK if on_cpu else GPU_TOKENS_PER_BATCH) / tokens), 1)
 

@@ -1,29 +1,30 @@
-"""Images and text to a model's inputs, exactly as its training made them."""
+"""The processor, which turns images and text into a model's inputs as its training did.
+
+Registering the Auto classes imports this module, so it imports `uniter.extract` only on demand.
+"""
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
+from huggingface_hub import HfApi
 from numpy.typing import ArrayLike
 from transformers import AutoProcessor, BatchFeature, PreTrainedTokenizerBase
 
 from uniter.batch import to_device
+from uniter.data.sequences import Sequences
 from uniter.data.store import Regions
 from uniter.data.tokens import UNKNOWN_WORDS, TextEncoder
 from uniter.errors import UniterError
-from uniter.extract import Detector
-from uniter.extract.decode import Photo
 from uniter.files import check_format_version, read_json, write_json
 from uniter.inference.examples import open_examples
-from uniter.inference.hub import push
-from uniter.inference.inputs import region_inputs, sequence_inputs, text_inputs
-from uniter.inference.regions import RegionFinder
 from uniter.loading.parts import load_tokenizer, saved_settings
 from uniter.model.checkpoint import Checkpoint, find_file, read_fields
 from uniter.model.config import UniterConfig
@@ -31,18 +32,55 @@ from uniter.model.loading import HUB_OPTIONS
 from uniter.tasks.registry import TASKS, as_trained, task_name
 from uniter.tasks.task import Task
 
+if TYPE_CHECKING:
+    from uniter.extract import Detector
+    from uniter.extract.decode import Photo
+
 logger = logging.getLogger(__name__)
 
 FILE, FORMAT_VERSION = "processor_config.json", 1
 SAVED_FIELDS = ("feature_size", "max_position_embeddings", "task", "fusion")
+# Marks the blank card that transformers' `push_to_hub` leaves.
+BLANK_CARD = "This model card has been automatically generated."
 
-Images = Photo | Regions | Sequence[Any]
+type Images = Photo | Regions | Sequence[Any]
 
 
 class Inputs(BatchFeature):
+    """The padded tensors that a model's `forward` takes."""
+
     def to(self, device: torch.device | str) -> Self:
-        """transformers' own would not reach a fusion's ready vectors."""
+        """Move all tensors. transformers' method would not reach a fusion's ready vectors."""
         return type(self)(to_device(self.data, device))
+
+    def add_padded(self, mask_name: str, lengths: ArrayLike, **arrays: Sequence[Any]) -> None:
+        """Add arrays [real, ...], each in parts, as [sequences, longest, ...] with their mask."""
+        mask = np.arange(np.max(lengths)) < np.asarray(lengths)[:, None]
+        for name, parts in arrays.items():
+            values = np.concatenate(parts)
+            padded = np.zeros((*mask.shape, *values.shape[1:]), values.dtype)
+            padded[mask] = values
+            self[name] = torch.from_numpy(padded)
+        self[mask_name] = torch.from_numpy(mask).long()
+
+    @classmethod
+    def from_sequences(cls, sequences: Sequences) -> Self:
+        """Pad the sequences that a task builds."""
+        inputs, sequences = cls(), sequences.for_scoring()
+        if len(images := sequences.images.ravel()):
+            ids, types = [sequences.input_ids], [sequences.token_type_ids]
+            lengths = sequences.text_lengths
+            inputs.add_padded("attention_mask", lengths, input_ids=ids, token_type_ids=types)
+            inputs.add_padded(
+                "region_mask",
+                sequences.region_counts,
+                region_features=sequences.views("features"),
+                region_boxes=sequences.views("boxes"),
+                region_type_ids=[sequences.image_types.repeat(sequences.store.counts[images])],
+            )
+        if vectors := sequences.read_vectors(len(sequences.lengths)):
+            inputs["vectors"] = {name: [rows.values, rows.mask] for name, rows in vectors.items()}
+        return inputs
 
 
 class UniterProcessor:
@@ -56,23 +94,25 @@ class UniterProcessor:
     def __init__(
         self, config: UniterConfig, tokenizer: PreTrainedTokenizerBase | None, **options: Any
     ) -> None:
+        from uniter.inference.regions import RegionFinder
+
         self.config, self.tokenizer = config, tokenizer
-        self._warned_of = ""
         self.finder = RegionFinder(config, **options)
-        if tokenizer and (task := TASKS.get(task_name(config))):
-            task.extend_tokenizer(tokenizer)
+        self._task, self._warned_of = TASKS.get(task_name(config), Task), ""
+        if tokenizer:
+            self._task.extend_tokenizer(tokenizer)
 
     @classmethod
     def from_pretrained(
         cls, source: str | os.PathLike, tokenizer: str | os.PathLike | None = None, **options: Any
     ) -> Self:
-        """From a model's folder, a hub id, or a `.pt` file of the original code.
+        """Load the processor of a model's folder, a hub id, or a `.pt` file of the original code.
 
         Args:
             tokenizer: a folder or hub id. The default is the model's own, or the original's.
             options: those of `RegionFinder`, and the hub's, such as `revision`.
         """
-        hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        hub = pop_hub_options(options)
         for key in ("_from_auto", "_from_pipeline", "trust_remote_code"):  # from the Auto classes
             options.pop(key, None)
         # Unlike `load`, this reads no weights from a folder, which may hold the processor alone.
@@ -82,9 +122,8 @@ class UniterProcessor:
         elif not fields or find_file(source, "config.json", **hub):
             fields = read_fields(source, **hub) | fields
         config, settings = UniterConfig.from_dict(fields), saved_settings(source, tokenizer)
-        return cls(
-            config, load_tokenizer(settings, **hub) if config.has_encoder else None, **options
-        )
+        words = load_tokenizer(settings, **hub) if config.has_encoder else None
+        return cls(config, words, **options)
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
         fields = {name: getattr(self.config, name) for name in SAVED_FIELDS} | self.finder.fields
@@ -94,11 +133,11 @@ class UniterProcessor:
             self.tokenizer.save_pretrained(folder)
 
     def push_to_hub(self, repo_id: str, **options: Any) -> str:
-        """Uploads the tokenizer, the detector's settings and the model's card. See `push`."""
+        """Upload the tokenizer, the detector's settings and the model's card, as `push` does."""
         return push(self.save_pretrained, self.config, repo_id, **options)
 
     @property
-    def detector(self) -> Detector:
+    def detector(self) -> "Detector":
         return self.finder.detector
 
     @cached_property
@@ -106,15 +145,15 @@ class UniterProcessor:
         return TextEncoder(self.tokenizer) if self.tokenizer else None
 
     def regions(self, images: Images, boxes: ArrayLike | None = None) -> list[Regions]:
-        """Of one image or a list, with features rounded as a store rounds them.
+        """Return the regions of one image or of a list, rounded as a store rounds them.
 
         Args:
             boxes: [n, 4] as x1, y1, x2, y2 in pixels of the upright image; a list of such for a
                 list of images.
         """
         if not isinstance(images, list | tuple):
-            return self.finder.find([images], [boxes])  # type: ignore[list-item]
-        return self.finder.find(images, _one_each("lists of boxes", boxes, len(images)))
+            return self.finder.find([images], [boxes])
+        return self.finder.find(images, _per_example("lists of boxes", boxes, len(images)))
 
     def __call__(
         self,
@@ -125,7 +164,7 @@ class UniterProcessor:
         return_tensors: str = "pt",
         **more: Any,
     ) -> Inputs:
-        """The arguments of the model's `forward`. Either side may be left out.
+        """Return the arguments of the model's `forward`. Either side may be left out.
 
         One image goes with each of a list of texts, and one text with each of a list of images.
 
@@ -137,62 +176,64 @@ class UniterProcessor:
         """
         if return_tensors != "pt":
             raise UniterError('UniterProcessor gives torch tensors only: return_tensors="pt".')
-        task = TASKS.get(task_name(self.config))
-        is_special = task and (task.required.images > 1 or len(task.required.texts) > 1)
-        if more or (is_special and images is not None and text is not None):
-            inputs = self._task_inputs({"image": images, "text": text, "boxes": boxes} | more)
+        has_layout = self._task.required.images > 1 or len(self._task.required.texts) > 1
+        if more or (has_layout and images is not None and text is not None):
+            examples = _as_examples({"image": images, "text": text, "boxes": boxes} | more)
+            task = open_examples(self.config, examples, self.encoder, self.finder)
+            inputs = Inputs.from_sequences(task.sequences(np.arange(len(examples))))
         else:
-            inputs = self._plain_inputs(images, text, boxes, keep_masks)
+            texts = [] if text is None else [text] if isinstance(text, str) else list(text)
+            regions = [] if images is None else self.regions(images, boxes)
+            inputs = self._pair(regions, texts, keep_masks)
         if "region_features" in inputs:
             inputs["region_features"] = inputs["region_features"].float()
-        return Inputs(inputs)
+        return inputs
 
-    def _plain_inputs(self, images: Any, text: Any, boxes: Any, keep_masks: bool) -> dict[str, Any]:
-        texts = [] if text is None else [text] if isinstance(text, str) else list(text)
-        regions = [] if images is None else self.regions(images, boxes)
-        count = max(len(texts), len(regions))
+    def _pair(self, regions: list[Regions], texts: list[str], keep_masks: bool) -> Inputs:
+        """Pad the two sides without a task, whose sequences cannot leave a side out."""
+        inputs, count = Inputs(), max(len(texts), len(regions))
         if not count or {len(texts), len(regions)} - {0, 1, count}:
             raise UniterError(
                 f"There are {len(regions)} images and {len(texts)} texts. Give as many of each, "
                 "or one of either, or one side alone."
             )
-        inputs: dict[str, Any] = {}
         if texts:
-            rows = self._token_ids(texts, keep_masks) * (count // len(texts))
-            inputs |= text_inputs(np.concatenate(rows), np.array([len(row) for row in rows]))
+            ids = self._token_ids(texts, keep_masks) * (count // len(texts))
+            inputs.add_padded("attention_mask", list(map(len, ids)), input_ids=ids)
         if regions:
             regions *= count // len(regions)
-            features, corners = [r.features for r in regions], [r.boxes for r in regions]
-            inputs |= region_inputs(features, corners, np.array([len(own) for own in corners]))
+            features, boxes = [r.features for r in regions], [r.boxes for r in regions]
+            counts = list(map(len, boxes))
+            inputs.add_padded("region_mask", counts, region_features=features, region_boxes=boxes)
         return inputs
 
     def _token_ids(self, texts: list[str], keep_masks: bool) -> list[list[int]]:
-        if not (self.encoder and self.tokenizer):
+        if not (encoder := self.encoder):
             raise UniterError("This model reads ready vectors alone. Give it no text.")
         if not all(isinstance(text, str) for text in texts):
             raise UniterError("Give text as a string, or as a list of strings.")
-        pieces = self.encoder.encode_table(pa.table({"text": texts}), keep_masks)
+        pieces = encoder.encode_table(pa.table({"text": texts}), keep_masks)
         which = repr(texts[0][:80]) if len(texts) == 1 else "some of the texts"
         # A search encodes its query again for each batch of photos, but should warn once.
-        if which != self._warned_of and pieces.mostly(self.tokenizer.unk_token_id).any():
+        if which != self._warned_of and pieces.mostly(encoder.tokenizer.unk_token_id).any():
             self._warned_of = which
             logger.warning(UNKNOWN_WORDS, which)
-        room = Task.max_wordpieces(self.config)
-        if cut := (pieces.lengths > room).sum():
-            logger.warning("%d texts are cut to %d wordpieces", cut, room)
+        limit = Task.max_wordpieces(self.config)
+        if cut := (pieces.lengths > limit).sum():
+            logger.warning("%d texts are cut to %d wordpieces", cut, limit)
         rows = np.split(pieces.ids, pieces.starts[1:, 0])
-        return [[self.encoder.cls, *row[:room].tolist(), self.encoder.sep] for row in rows]
-
-    def _task_inputs(self, given: dict[str, Any]) -> dict[str, Any]:
-        examples = [given]
-        if isinstance(texts := given["text"], list | tuple):
-            columns = [_one_each(name, values, len(texts)) for name, values in given.items()]
-            examples = [dict(zip(given, row, strict=True)) for row in zip(*columns, strict=True)]
-        task = open_examples(self.config, examples, self.encoder, self.finder)
-        return sequence_inputs(task.sequences(np.arange(len(examples))))
+        return [[encoder.cls, *row[:limit].tolist(), encoder.sep] for row in rows]
 
 
-def _one_each(name: str, values: Any, count: int) -> list[Any]:
+def _as_examples(arguments: dict[str, Any]) -> list[dict[str, Any]]:
+    """Split a call's arguments into an example for each text."""
+    if not isinstance(texts := arguments["text"], list | tuple):
+        return [arguments]
+    columns = [_per_example(name, values, len(texts)) for name, values in arguments.items()]
+    return [dict(zip(arguments, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _per_example(name: str, values: Any, count: int) -> list[Any]:
     if values is None:
         return [None] * count
     if not isinstance(values, list | tuple | np.ndarray | torch.Tensor) or len(values) != count:
@@ -200,14 +241,51 @@ def _one_each(name: str, values: Any, count: int) -> list[Any]:
     return list(values)
 
 
+def pop_hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+
+
 def saved_fields(source: str | os.PathLike, hub: dict[str, Any]) -> dict[str, Any]:
-    """Those of `save_pretrained`. A model that training wrote has them all in its config."""
+    """Read the fields that `save_pretrained` wrote. Training leaves them in the model's config."""
     if Path(source).is_file() or not (path := find_file(source, FILE, **hub)):
         return {}
     fields = read_json(path)
     version = fields.get("format_version") if isinstance(fields, dict) else None
     check_format_version(path, version, FORMAT_VERSION)
     return {name: fields.get(name) for name in (*SAVED_FIELDS, "detector", "box_settings")}
+
+
+def push(
+    save: Callable[[Path], None],
+    config: UniterConfig,
+    repo_id: str,
+    private: bool | None = None,
+    token: bool | str | None = None,
+    **commit: Any,
+) -> str:
+    """Upload files and a model card in one commit, and return its address.
+
+    A card that a person wrote on the hub stays.
+
+    Args:
+        save: writes the files into a new folder.
+        commit: options of `HfApi.upload_folder`, such as `commit_message` and `revision`.
+    """
+    from uniter.loading.card import CARD, GENERATED, write_card
+
+    api, revision = HfApi(token=token), commit.get("revision")
+    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
+    with TemporaryDirectory() as scratch:
+        save(folder := Path(scratch) / "model")
+        (folder / CARD).unlink(missing_ok=True)
+        old_card = BLANK_CARD
+        if api.file_exists(repo_id, CARD, revision=revision):
+            path = api.hf_hub_download(repo_id, CARD, revision=revision, cache_dir=scratch)
+            old_card = Path(path).read_text(encoding="utf-8", errors="replace")
+        # A processor that was saved without its model does not know what the card should say.
+        if config.architectures and (GENERATED in old_card or BLANK_CARD in old_card):
+            write_card(folder, config, repo_id)
+        return api.upload_folder(repo_id=repo_id, folder_path=folder, **commit).commit_url
 
 
 AutoProcessor.register(UniterConfig, UniterProcessor)

@@ -1,17 +1,19 @@
-"""Photos to the regions that a model's training would have read from its store."""
+"""Getting the regions that a model's training would have read, from photos or from stores."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from uniter.data.store import Manifest, Regions
+from uniter.data.image_keys import match_keys
+from uniter.data.store import FeatureStore, Manifest, Regions
 from uniter.data.store.format import DTYPES, MAX_REGIONS
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, Detector, Runtime, build_detector
@@ -21,12 +23,14 @@ from uniter.extract.loop import find_regions
 from uniter.extract.supplied_boxes import normalise_boxes
 from uniter.loading import check_detector
 from uniter.model.config import UniterConfig
+from uniter.tasks.registry import find_task, task_name
 
 logger = logging.getLogger(__name__)
 
 
 class RegionFinder:
-    """
+    """A model's detector and box rules. The detector loads when the first photo comes.
+
     Args:
         detector: a name or an object, if the model does not say or uniter cannot rebuild it.
         weights: the detector's, if they are a file.
@@ -43,7 +47,7 @@ class RegionFinder:
         allow_other_detector: bool = False,
         runtime: Runtime | None = None,
     ) -> None:
-        self.config, self.runtime = config, runtime or Runtime()
+        self.config, self._runtime = config, runtime or Runtime()
         self._detector, self._weights, self._rule = detector, weights, rule
         self._allow_other = allow_other_detector
 
@@ -51,119 +55,137 @@ class RegionFinder:
     def detector(self) -> Detector:
         detector, saved = self._detector, self.config.detector
         if detector is None or (saved and detector == saved.get("name")):
-            detector = rebuild_detector(saved, self._weights, self.runtime)
+            detector = rebuild_detector(saved, self._weights, self._runtime)
         elif isinstance(detector, str):
             weights = {"weights": self._weights} if self._weights else {}
-            detector = build_detector(detector, runtime=self.runtime, **weights)
+            detector = build_detector(detector, runtime=self._runtime, **weights)
         features = Manifest(
             detector=detector.identity, feature_size=detector.feature_size, num_classes=0
         )
-        self.check("this detector gives", features)
+        check_detector(self.config, "this detector gives", features, self._allow_other)
         return detector
 
     @property
     def fields(self) -> dict[str, Any]:
-        """What a config should say of the detector and its boxes, with the user's choices."""
+        """Return what a config should say of the detector and its boxes, as the user chose them."""
         is_named, settings = self._detector or self._weights, self.config.box_settings
         return {
             "detector": self.detector.identity if is_named else self.config.detector,
             "box_settings": [vars(self._rule)] * len(settings or [{}]) if self._rule else settings,
         }
 
-    def check(self, source: str, features: Manifest) -> None:
-        check_detector(self.config, source, features, self._allow_other)
-
     @property
     def identity(self) -> dict[str, Any]:
-        """The detector's. It is loaded only if it may be another than the model's."""
+        """Return the detector's identity, loading it only if it may differ from the model's."""
         if self.config.detector is not None and not self._allow_other:
             return self.config.detector
         return self.fields["detector"] or self.detector.identity
 
-    def stores(self, each_in_turn: bool) -> list[int | None]:
-        """How often a photo is read: once for each store of training, as in VCR, or just once."""
-        count = len(self.config.box_settings or ())
-        return list(range(count)) if each_in_turn and count > 1 else [None]
+    @cached_property
+    def rule(self) -> BoxRule | None:
+        """Return the rule for a photo that is read once, or None if its boxes must be supplied."""
+        if self._rule or self._trained_rules:
+            return self._rule or next(filter(None, self._trained_rules), None)
+        logger.warning("This model does not say how its boxes were chosen. Using %s", BoxRule())
+        return BoxRule()
 
-    def takes_boxes(self, store: int | None) -> bool:
-        """Whether a caller's boxes are meant for this one of `stores`."""
-        return store is None or not self._trained_rules[store]
+    def rules(self, has_boxes: bool, per_store: bool) -> list[BoxRule | None]:
+        """Return a rule for each time that a photo is read. None stands for the caller's boxes.
 
-    def rule(self, store: int | None = None) -> BoxRule | None:
-        """How boxes are found for this one of `stores`. None if they must be supplied."""
-        rules = self._trained_rules if store is None else [self._trained_rules[store]]
-        return self._rule or (next(filter(None, rules), None) if rules else self._default_rule)
-
-    def check_can_find(self, store: int | None, has_boxes: bool) -> None:
-        """Loads the detector, whose absence is the first thing to say."""
-        if self.detector and not (has_boxes or self.rule(store)):
+        Args:
+            per_store: whether it is read once for each store of training, as in VCR, or just once.
+        """
+        _ = self.detector  # If it cannot be loaded, that is the first thing to say.
+        if per_store and len(trained := self._trained_rules) > 1:
+            rules = [None if has_boxes and not rule else self._rule or rule for rule in trained]
+        else:
+            rules = [None if has_boxes else self.rule]
+        if None in rules and not has_boxes:
             raise UniterError(
                 "This model was trained on boxes that were supplied, not detected. Give each "
                 "image's boxes in pixels (--box X1 Y1 X2 Y2, --boxes FILE, or boxes=...), "
                 "or let the detector find some with --num-boxes 10-100 (rule=BoxRule())."
             )
+        return rules
 
     def find(
-        self,
-        images: Sequence[Photo | Regions],
-        boxes: Sequence[ArrayLike | None],
-        store: int | None = None,
+        self, images: Sequence[Any], boxes: Sequence[ArrayLike | None], per_store: bool = False
     ) -> list[Regions]:
-        """A photo that comes several times without boxes goes through the detector once."""
-        firsts: dict[Any, int] = {}
-        owners, found = [], {}
-        for number, (image, own) in enumerate(zip(images, boxes, strict=True)):
-            key = image if isinstance(image, str | bytes | Path) else id(image)
-            owners.append(firsts.setdefault(key, number) if own is None else number)
-            if isinstance(image, Regions) and own is not None:
+        """Return each image's regions: a photo's under each of its `rules`, or the ready ones.
+
+        A photo that comes several times goes through the detector once for each rule.
+        """
+        keys: list[Hashable] = []
+        regions: dict[Hashable, Regions] = {}
+        photos: dict[Hashable, tuple[Photo, Any]] = {}
+        keys_by_rule = defaultdict(list)
+        for image, corners in zip(images, boxes, strict=True):
+            name = image if isinstance(image, str | bytes | Path) else id(image)
+            if not isinstance(image, Regions):
+                for rule in self.rules(corners is not None, per_store):
+                    keys.append(key := (name, rule or id(corners)))
+                    if key not in photos:
+                        photos[key] = image, corners
+                        keys_by_rule[rule].append(key)
+            elif corners is None:
+                keys.append(name)
+                regions[name] = regions.get(name) or self._as_stored(image)
+            else:
                 raise UniterError("Ready features have their boxes. Give boxes only with a photo.")
-            if isinstance(image, Regions) and owners[-1] == number:
-                found[number] = self._as_stored(image)
-        for supplied in (False, True):
-            numbers = [
-                n for n in sorted(set(owners) - set(found)) if (boxes[n] is None) != supplied
-            ]
-            if numbers:
-                own_boxes = [boxes[n] for n in numbers] if supplied else None
-                for place, regions in self.stream([images[n] for n in numbers], own_boxes, store):
-                    found[numbers[place]] = regions
-        return [found[owner] for owner in owners]
 
-    def stream(
-        self, photos: Iterable[Any], boxes: Sequence[Any] | None = None, store: int | None = None
-    ) -> Iterator[tuple[int, Regions]]:
-        """Each photo's number and regions, in no fixed order, with few photos in memory."""
-        self.check_can_find(store, bool(boxes))
+        def supplied(key: Hashable, width: int, height: int) -> np.ndarray:
+            return normalise_boxes(photos[key][1], width, height)
 
-        def supplied(item: tuple[int, Photo], width: int, height: int) -> np.ndarray:
-            return normalise_boxes((boxes or ())[item[0]], width, height)
+        for rule, pending in keys_by_rule.items():
+            regions.update(self.detect(pending, lambda key: photos[key][0], rule or supplied))
+        return [regions[key] for key in keys]
 
-        where = (not boxes and self.rule(store)) or supplied
-        for (number, _), regions in find_regions(
-            self.detector, enumerate(photos), itemgetter(1), where
-        ):
-            yield number, self._as_stored(regions)
+    def detect[Item](
+        self, items: Iterable[Item], read: Callable[[Item], Photo], boxes: BoxRule | Callable
+    ) -> Iterator[tuple[Item, Regions]]:
+        """Yield what `find_regions` does, rounded as a store would round it."""
+        for item, regions in find_regions(self.detector, items, read, boxes):
+            yield item, self._as_stored(regions)
+
+    def store_count(self, offered: int) -> int:
+        """Return how many stores training read. A model that does not say takes those `offered`."""
+        required = find_task(task_name(self.config)).required
+        if not required.store_per_image:
+            return 1
+        return len(self.config.box_settings or ()) or min(offered, required.images)
+
+    def open_stores(self, folders: Sequence[Path | str]) -> list[FeatureStore]:
+        """Open the stores, which must be as many as training read, and of the model's detector."""
+        if len(folders) != (count := self.store_count(len(folders))):
+            raise UniterError(f"Give this model {count} feature store(s), not {len(folders)}.")
+        stores = list(map(FeatureStore, folders))
+        for store in stores:
+            check_detector(self.config, f"{store.folder} holds", store.manifest, self._allow_other)
+        return stores
+
+    def look_up(self, folders: Sequence[Path | str], names: Sequence[str]) -> list[Regions]:
+        """Return the regions of the named images, from each store in turn."""
+        regions = []
+        for store in self.open_stores(folders):
+            rows = match_keys(pa.array(names, pa.string()), store.keys).tolist()
+            if -1 in rows:
+                name = names[rows.index(-1)]
+                raise UniterError(f"{store.folder} has no image {name!r}. Extract it.")
+            regions += [store.finite_regions(row) for row in rows]
+        return regions
 
     @cached_property
     def _trained_rules(self) -> list[BoxRule | None]:
         return list(map(BoxRule.from_settings, self.config.box_settings or ()))
 
-    @cached_property
-    def _default_rule(self) -> BoxRule:
-        logger.warning("This model does not say how its boxes were chosen. Using %s", BoxRule())
-        return BoxRule()
-
     def _as_stored(self, regions: Regions) -> Regions:
-        """A store rounds features to float16, so that is what the model learned from."""
+        """Check regions and round them as a store does, since the model learned from one."""
         with np.errstate(over="ignore"):
-            features, boxes = (
-                np.asarray(getattr(regions, n), DTYPES[n]) for n in ("features", "boxes")
-            )
+            features = np.asarray(regions.features, DTYPES["features"])
+            boxes = np.asarray(regions.boxes, DTYPES["boxes"])
         count, width = len(np.atleast_1d(features)), self.config.feature_size
-        if (features.shape, boxes.shape) != (
-            (count, width),
-            (count, 4),
-        ) or not 0 < count <= MAX_REGIONS:
+        fits = features.shape == (count, width) and boxes.shape == (count, 4)
+        if not (fits and 0 < count <= MAX_REGIONS):
             raise UniterError(
                 f"An image has features {list(features.shape)} and boxes {list(boxes.shape)}. "
                 f"This model needs [n, {width}] and [n, 4], with n from 1 to {MAX_REGIONS}."

@@ -1,4 +1,4 @@
-"""Predictions for every row of a table, written as JSON Lines or as CSV for people."""
+"""Predicting every row of a table, and writing the answers as JSON Lines or as CSV for people."""
 
 import json
 import sys
@@ -7,7 +7,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import pyarrow as pa
 from tqdm import tqdm
 
 from uniter.data.examples import ROWS_PER_BATCH
@@ -17,11 +16,10 @@ from uniter.extract import SuppliedBoxes
 from uniter.importers.vectors import Headings
 from uniter.inference.examples import open_task
 from uniter.inference.predictor import TOP, Predictor, check_top
-from uniter.inference.table_images import use_photos, use_stores
-from uniter.inference.table_rows import read_given
+from uniter.inference.table_inputs import IMAGE_COLUMNS, read_inputs, use_photos, use_stores
 from uniter.tasks.finetuning.predictions import write_json_lines, write_spreadsheet
 
-SHOWN = ("line", "id", "images", "text")
+OUTPUT_COLUMNS = ("line", "id", *IMAGE_COLUMNS, "text")
 
 
 def predict_table(
@@ -37,7 +35,7 @@ def predict_table(
     top: int | None = None,
     encoding: str = "utf-8",
 ) -> int:
-    """Every row and photo is checked before the first is predicted. Returns the number of inputs.
+    """Check every row and photo, then predict them all, and return the number of inputs.
 
     Args:
         out: a .jsonl or .csv file. Without one, JSON Lines are printed.
@@ -50,71 +48,51 @@ def predict_table(
     """
     table, path = open_table(table, encoding), Path(out) if out else None
     table.check_size()
-    is_csv = (
-        _check_output(path, [file.path for file in (table, boxes) if file and file.path]) == ".csv"
-    )
+    if path:
+        _check_output(path, [file.path for file in (table, boxes) if file and file.path])
+    is_csv = path and path.suffix.lower() == ".csv"
     if top is None:
         top = 1 if is_csv else TOP
     check_top(top)
     if features and (images or boxes):
         raise UniterError("A store has its images and boxes. Give --features alone.")
     config, processor = predictor.model.config, predictor.processor
-    data = read_given(table, config, processor.encoder, columns or {}, vectors or {})
+    data = read_inputs(table, config, processor.encoder, columns or {}, vectors or {})
     if not data.required.images and (images or features or boxes):
         raise UniterError("This model reads ready vectors alone. Give it no images or features.")
 
     if path:
         path.parent.mkdir(parents=True, exist_ok=True)
     # Beside the output, because the system's temporary folder is often in memory.
-    with TemporaryDirectory(prefix=".predict-", dir=path and path.parent) as name:
-        scratch = Path(name)
+    with TemporaryDirectory(prefix=".predict-", dir=path and path.parent) as scratch:
         if features:
-            use_stores(data, processor.finder, features)
+            use_stores(data, processor.finder.open_stores(features))
         elif data.required.images:
-            sources, folder = list(map(Path, images)), table.path.parent if table.path else Path()
-            use_photos(data, processor.finder, sources, folder, boxes, scratch / "features")
-        found = predictor.predictions(open_task(config, data), top)
-        shown = tqdm(found, "Predicting", len(data.all_rows), unit=" rows", delay=1)
-        rows = (
-            _as_shown(row) | {"predictions": answers}
-            for row, answers in zip(_records(data.table), shown, strict=True)
-        )
+            folder = table.path.parent if table.path else Path()
+            use_photos(data, processor.finder, images, folder, boxes, Path(scratch))
+        predictions = predictor.predictions(open_task(config, data), top)
+        progress = tqdm(predictions, "Predicting", len(data.all_rows), unit=" rows", delay=1)
+        shown = data.table.select([name for name in OUTPUT_COLUMNS if name in data.columns])
+        inputs = (row for batch in shown.to_batches(ROWS_PER_BATCH) for row in batch.to_pylist())
+        rows = (row | {"predictions": best} for row, best in zip(inputs, progress, strict=True))
         if path is None:
             sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
         elif is_csv:
-            write_spreadsheet(path, _cells(rows, scratch / "rows.jsonl"))
+            write_spreadsheet(path, _cells(rows, Path(scratch, "rows.jsonl")))
         else:
             write_json_lines(path, rows)
     return len(data.all_rows)
 
 
-def _check_output(out: Path | None, inputs: list[Path]) -> str | None:
-    if out is None:
-        return None
+def _check_output(out: Path, inputs: list[Path]) -> None:
     if out.suffix.lower() not in (".jsonl", ".csv") or out.is_dir():
         raise UniterError(f"Cannot write {out}. Name a file that ends in .jsonl or .csv.")
     if out.exists() and any(map(out.samefile, inputs)):
         raise UniterError(f"Writing {out} would replace the input. Name another file.")
-    return out.suffix.lower()
-
-
-def _records(table: pa.Table) -> Iterator[dict[str, Any]]:
-    shown = table.select([name for name in SHOWN if name in table.column_names])
-    for batch in shown.to_batches(ROWS_PER_BATCH):
-        yield from batch.to_pylist()
-
-
-def _as_shown(row: dict[str, Any]) -> dict[str, Any]:
-    images, text = row.pop("images", []), {"text": row.pop("text")} if "text" in row else {}
-    return (
-        row
-        | dict(zip(["left", "right"] if len(images) > 1 else ["image"], images, strict=False))
-        | text
-    )
 
 
 def _cells(rows: Iterable[dict[str, Any]], spool: Path) -> Iterator[list[Any]]:
-    """A line for each answer. The header needs the keys of all, so they wait in a file."""
+    """Yield a line for each answer. The header needs the keys of all, so they wait in a file."""
     header: dict[str, Any] = {}
     with spool.open("w+") as file:
         for row in rows:

@@ -42,9 +42,9 @@ class Page(HTMLParser):
 
 @pytest.fixture(scope="module")
 def hostile(untrained, store):
-    found = explain(untrained(), store[0], HOSTILE)
+    explanation = explain(untrained(), store[0], HOSTILE)
     return replace(
-        found, answers=[{"label": HOSTILE, "score": 0.5}], readings={HOSTILE: {HOSTILE: 0.5}}
+        explanation, answers=[{"label": HOSTILE, "score": 0.5}], readings={HOSTILE: {HOSTILE: 0.5}}
     )
 
 
@@ -54,10 +54,15 @@ def test_text_stays_text_in_the_page_and_nothing_is_fetched(hostile, tmp_path):
     assert not {"script", "img"} & {tag for tag, _ in page.tags}
     assert page.texts["h1"] == page.texts["title"] == HOSTILE
     assert page.texts["td"].count(HOSTILE) == 2 and HOSTILE in page.texts["h2"]
-    links = [own[name] for _, own in page.tags for name in ("href", "src") if name in own]
+    links = [
+        attributes[name]
+        for _, attributes in page.tags
+        for name in ("href", "src")
+        if name in attributes
+    ]
     assert links and all(link.startswith(("data:", "#")) for link in links)
     assert "url(" not in page.texts["style"] and "@import" not in page.texts["style"]
-    words = [own["id"] for _, own in page.tags if own.get("tabindex") == "0"]
+    words = [attributes["id"] for _, attributes in page.tags if attributes.get("tabindex") == "0"]
     assert len(words) == len(hostile.words)
     assert all(
         f"#{w}:{state}" in page.texts["style"] for w in words for state in ("hover", "focus")
@@ -127,11 +132,13 @@ def test_a_photo_is_shown_upright_and_without_its_metadata(untrained, grid, tmp_
     exif.update({ExifTags.Base.Orientation: 6, ExifTags.Base.Artist: "private"})
     Image.new("RGB", (80, 40)).save(tmp_path / "photo.jpg", exif=exif, comment="private")
     predictor = untrained(grid.feature_size, detector=grid)
-    found = explain(predictor, tmp_path / "photo.jpg", "cat", boxes=[[0, 40, 20, 80]])
-    assert found.boxes.tolist() == [[0, 0.5, 0.5, 1]]
-    save_explanation(found, tmp_path / "page.html")
+    explanation = explain(predictor, tmp_path / "photo.jpg", "cat", boxes=[[0, 40, 20, 80]])
+    assert explanation.boxes.tolist() == [[0, 0.5, 0.5, 1]]
+    save_explanation(explanation, tmp_path / "page.html")
     [link] = [
-        own["href"] for _, own in Page(tmp_path / "page.html").tags if own.get("id") == "photo"
+        attributes["href"]
+        for _, attributes in Page(tmp_path / "page.html").tags
+        if attributes.get("id") == "photo"
     ]
     embedded = base64.b64decode(link.partition(",")[2])
     assert Image.open(io.BytesIO(embedded)).size == (600, 1200) and b"private" not in embedded
@@ -149,7 +156,7 @@ def test_the_command_draws_the_referred_box(saved, problems, store, tmp_path):
         numbers == explain(Predictor.from_pretrained(saved("referring")), store[0], "cat").to_dict()
     )
     tags = Page(tmp_path / "out.HTML").tags
-    [box] = [own for _, own in tags if own.get("class") == "referred"]
+    [box] = [attributes for _, attributes in tags if attributes.get("class") == "referred"]
     assert float(box["x"]) / 1200 == pytest.approx(numbers["answers"][0]["box"][0] / 500, abs=1e-3)
     pixels = np.asarray(Image.open(tmp_path / "out.png").convert("RGB"))
     assert (pixels == list(bytes.fromhex(REFERRED[1:]))).all(2).sum() > 1000

@@ -60,33 +60,33 @@ def test_every_task_gets_its_answers_and_an_optimal_plan(case, saved, store):
     predictor = Predictor.from_pretrained(saved(*CASES[case], *two_stores))
     images = [store[0], store[1]][: 2 if case.startswith(("nlvr2", "vcr")) else 1]
     example = {"image": images, "text": "What  colour"} | (VCR if case == "vcr" else {})
-    found = explain(predictor, **example)
-    assert found.answers == predictor(**example)
+    result = explain(predictor, **example)
+    assert result.answers == predictor(**example)
 
     costs, text = cosine_costs(predictor, example), "What  colour"
     if case == "vcr":
-        best = found.answers[0]
+        best = result.answers[0]
         costs = [costs[4 + 4 * best["choice"] + VCR["rationale_choices"].index(best["rationale"])]]
         text += f" {best['answer']} {best['rationale']}"
-    assert found.text == text and [word.text for word in found.words] == text.split()
-    assert [found.tokens[row] for w in found.words for row in w.tokens] == text.lower().split()
-    np.testing.assert_allclose(found.cost, np.hstack(costs), atol=1e-5)
-    assert found.distance == pytest.approx(np.mean(list(map(least_cost, costs))), abs=1e-5)
-    assert found.plan.dtype == np.float64 and found.plan.min() >= 0
-    np.testing.assert_allclose(found.plan.sum(1), 1 / len(found.tokens))
-    np.testing.assert_allclose(found.shares.sum(1), 1)
+    assert result.text == text and [word.text for word in result.words] == text.split()
+    assert [result.tokens[row] for w in result.words for row in w.tokens] == text.lower().split()
+    np.testing.assert_allclose(result.cost, np.hstack(costs), atol=1e-5)
+    assert result.distance == pytest.approx(np.mean(list(map(least_cost, costs))), abs=1e-5)
+    assert result.plan.dtype == np.float64 and result.plan.min() >= 0
+    np.testing.assert_allclose(result.plan.sum(1), 1 / len(result.tokens))
+    np.testing.assert_allclose(result.shares.sum(1), 1)
 
-    np.testing.assert_array_equal(found.boxes, np.vstack([each.boxes for each in images]))
-    owners = [n * (case != "vcr") for n, each in enumerate(images) for _ in each.boxes]
-    assert found.owners.tolist() == owners and len(found.photos) == max(owners) + 1
+    np.testing.assert_array_equal(result.boxes, np.vstack([image.boxes for image in images]))
+    owners = [n * (case != "vcr") for n, image in enumerate(images) for _ in image.boxes]
+    assert result.owners.tolist() == owners and len(result.photos) == max(owners) + 1
 
 
 def test_without_rationales_vcr_shows_its_best_answer(saved, store):
     predictor = Predictor.from_pretrained(saved("vcr"))
     choices = VCR["answer_choices"]
-    found = explain(predictor, store[0], "what [person_2]", answer_choices=choices)
-    words = ["what", "[person_2]", *found.answers[0]["answer"].split()]
-    assert [word.text for word in found.words] == words
+    result = explain(predictor, store[0], "what [person_2]", answer_choices=choices)
+    words = ["what", "[person_2]", *result.answers[0]["answer"].split()]
+    assert [word.text for word in result.words] == words
 
 
 def test_the_distance_is_the_one_that_training_approximates(untrained, store):
@@ -117,9 +117,9 @@ def test_a_model_that_encodes_apart_is_explained_apart(saved, store):
     with torch.no_grad():
         words = predictor.model.uniter(**predictor.processor(text="red cat")).text_states[0]
         regions = predictor.model.uniter(**predictor.processor(store[0])).region_states[0]
-    found = explain(predictor, store[0], "red cat")
-    np.testing.assert_allclose(found.cost, cdist(words, regions, "cosine"), atol=1e-5)
-    assert not found.is_joint
+    result = explain(predictor, store[0], "red cat")
+    np.testing.assert_allclose(result.cost, cdist(words, regions, "cosine"), atol=1e-5)
+    assert not result.is_joint
 
 
 @pytest.fixture(scope="module")
@@ -130,30 +130,30 @@ def speller(untrained):
 
 
 def test_wordpieces_merge_into_the_words_that_were_typed(speller, store):
-    found = explain(speller, store[0], "Abé's a-b [MASK] zebra 猫猫 [SEP].")
+    result = explain(speller, store[0], "Abé's a-b [MASK] zebra 猫猫 [SEP].")
     counts = [("Abé's", 5), ("a-b", 3), ("[MASK]", 1), ("zebra", 1), ("猫", 1), ("猫", 1)]
     counts += [("[", 1), ("SEP", 1), ("]", 1), (".", 1)]
-    assert [(word.text, len(word.tokens)) for word in found.words] == counts
-    np.testing.assert_allclose(found.shares[0], found.plan[1:6].mean(0) * len(found.tokens))
-    cosines = np.average(1 - found.cost[1:6], weights=found.plan[1:6])
-    assert found.similarities[0] == pytest.approx(cosines)
+    assert [(word.text, len(word.tokens)) for word in result.words] == counts
+    np.testing.assert_allclose(result.shares[0], result.plan[1:6].mean(0) * len(result.tokens))
+    cosines = np.average(1 - result.cost[1:6], weights=result.plan[1:6])
+    assert result.similarities[0] == pytest.approx(cosines)
 
 
 @given(st.lists(st.sampled_from([*"abÉs'-. \n\x00猫\u0301", "[MASK]", "[CLS]"]), max_size=50))
 def test_words_share_out_the_tokens_of_any_text(speller, store, parts):
     text = "".join(parts) + " a"
-    found = explain(speller, store[0], text)
-    assert [row for w in found.words for row in w.tokens] == list(range(1, len(found.tokens) - 1))
-    edges = [edge for word in found.words for edge in (word.start, word.end)]
+    result = explain(speller, store[0], text)
+    assert [row for w in result.words for row in w.tokens] == list(range(1, len(result.tokens) - 1))
+    edges = [edge for word in result.words for edge in (word.start, word.end)]
     assert edges == sorted(edges)
-    for word in found.words:
+    for word in result.words:
         assert word.text == text[word.start : word.end]
-        assert ("[MASK]" in word.text) == any(found.tokens[r] == "[MASK]" for r in word.tokens)
+        assert ("[MASK]" in word.text) == any(result.tokens[r] == "[MASK]" for r in word.tokens)
 
 
 def test_words_that_were_cut_off_are_not_aligned(untrained, store):
-    found = explain(untrained(), store[0], "cat " * 40)
-    assert len(found.words) == 30 and found.text == "cat " * 40
+    result = explain(untrained(), store[0], "cat " * 40)
+    assert len(result.words) == 30 and result.text == "cat " * 40
 
 
 def test_a_model_without_an_encoder_is_refused(saved):

@@ -47,8 +47,8 @@ def same():
         numbers = {key: value for key, value in answer.items() if isinstance(value, float)}
         return answer | {key: pytest.approx(n, rel=1e-5, abs=1e-5) for key, n in numbers.items()}
 
-    def same(found, expected):
+    def same(actual, expected):
         assert expected
-        assert found == [list(map(roughly, own)) for own in expected]
+        assert actual == [list(map(roughly, answers)) for answers in expected]
 
     return same

@@ -7,11 +7,12 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor
 
-from uniter import Predictor, UniterProcessor
+from uniter import Predictor, UniterForVisualCommonsenseReasoning, UniterProcessor
 from uniter.data.store import FeatureStore, Regions
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, SuppliedBoxes, extract
 from uniter.files import read_json, write_json
+from uniter.inference.table import predict_table
 from uniter.train.evaluate import evaluate, open_evaluation
 
 
@@ -41,9 +42,11 @@ def test_photos_give_the_inputs_and_answers_of_evaluation_on_the_store(album, pr
         assert np.array_equal(inputs[f"region_{name}"], stored)
 
     evaluate(album.model, album.examples, album.features, "train", out=tmp_path, precision="fp32")
-    found = predictor.batch([{"image": i, "text": t} for i, t in zip(photos, texts, strict=True)])
+    predictions = predictor.batch(
+        [{"image": i, "text": t} for i, t in zip(photos, texts, strict=True)]
+    )
     expected = [row["answer"] for row in read_json(tmp_path / "submission.json")]
-    assert [best["answer"] for best, *_ in found] == expected
+    assert [best["answer"] for best, *_ in predictions] == expected
     logits = torch.tensor(
         saved.task.sweep(saved.world.runner(saved.model), saved.task.sequences, 12)[order, 0]
     )
@@ -116,15 +119,26 @@ def test_supplied_boxes(album, changed, grid, tmp_path):
             processor.regions(photo, boxes)
 
 
-def test_vcr_reads_a_photo_at_true_boxes_and_then_at_detected_ones(album, trained, grid):
+def test_vcr_reads_a_photo_at_true_boxes_and_then_at_detected_ones(
+    album, trained, grid, same, tmp_path
+):
     vcr = Predictor.from_pretrained(trained("vcr")).processor
     vcr.config.update({"feature_size": 2048, "detector": grid.identity})
     vcr.config.box_settings = [{"supplied": "sha256:0"}, vars(BoxRule(3, 3))]
     processor = UniterProcessor(vcr.config, vcr.tokenizer, detector=grid)
-    given = {"boxes": [[0, 0, 40, 10]], "answer_choices": ["red", "green", "blue", "white"]}
-    boxes = processor(album.photos / "1.png", "what colour", **given).region_boxes
+    example = {"boxes": [[0, 0, 40, 10]], "answer_choices": ["red", "green", "blue", "white"]}
+    boxes = processor(album.photos / "1.png", "what colour", **example).region_boxes
     assert boxes.shape == (4, 4, 4)
     assert boxes[0, :2].tolist() == [[0, 0, 0.5, 0.25], [0, 0, 1, 1]]
+
+    predictor = Predictor(UniterForVisualCommonsenseReasoning(vcr.config), processor)
+    (tmp_path / "boxes.csv").write_text("image,x1,y1,x2,y2\n1.png,0,0,40,10\n0.png,0,0,9,9\n")
+    rows = "".join(f"{n}.png,what colour,red|green|blue|white\n" for n in (1, 0))
+    (tmp_path / "in.csv").write_text(f"image,text,answer_choices\n{rows}")
+    sources = {"images": [album.photos], "boxes": SuppliedBoxes(tmp_path / "boxes.csv")}
+    predict_table(predictor, tmp_path / "in.csv", tmp_path / "out.jsonl", **sources)
+    first = json.loads((tmp_path / "out.jsonl").read_text().splitlines()[0])
+    same([first["predictions"]], [predictor(album.photos / "1.png", "what colour", **example)])
 
 
 @pytest.mark.parametrize(

@@ -49,15 +49,15 @@ def test_photos_paths_and_a_store_agree(album, predictor, same, detected, tmp_pa
 def test_supplied_boxes(album, predictor, same, tmp_path):
     (tmp_path / "boxes.csv").write_text("image,x1,y1,x2,y2\n1.png,0,0,40,30\n3.png,5,5,20,40\n")
     (tmp_path / "in.csv").write_text("image,text\n3.png,cat\n1.png,dog\n")
-    given = {"images": [album.photos], "boxes": SuppliedBoxes(tmp_path / "boxes.csv")}
-    predict_table(predictor, tmp_path / "in.csv", tmp_path / "out.jsonl", **given)
+    sources = {"images": [album.photos], "boxes": SuppliedBoxes(tmp_path / "boxes.csv")}
+    predict_table(predictor, tmp_path / "in.csv", tmp_path / "out.jsonl", **sources)
     expected = [
         predictor(album.photos / "3.png", "cat", [[5, 5, 20, 40]]),
         predictor(album.photos / "1.png", "dog", [[0, 0, 40, 30]]),
     ]
     same([row["predictions"] for row in read(tmp_path / "out.jsonl")], expected)
     with pytest.raises(UniterError, match=r"(?s)have no boxes.*line 2 \(0.png\)"):
-        predict_table(predictor, album.table, **given)
+        predict_table(predictor, album.table, **sources)
 
 
 def test_formulas_stay_text_in_csv(album, predictor, tmp_path):
@@ -122,9 +122,9 @@ def test_the_command_answers_without_loading_the_training_engine(
     command += ["--text=what colour", "--weights", resnet_weights, "--precision=fp32"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    found = json.loads(result.stdout)
-    assert [list(answer) for answer in found] == [["answer", "score"]] * 4
-    same([found], [predictor(photo, "what colour")])
+    answers = json.loads(result.stdout)
+    assert [list(answer) for answer in answers] == [["answer", "score"]] * 4
+    same([answers], [predictor(photo, "what colour")])
 
 
 def test_a_code_page_a_list_of_texts_and_the_account(album, tmp_path, capsys):

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,6 +9,7 @@ from tests.inference.search.photos import draw
 from uniter.cli.main import main
 from uniter.data.tables import MAX_ROWS
 from uniter.errors import UniterError
+from uniter.inference import caption_file
 from uniter.inference.search import CaptionSearch, PhotoSearch
 
 
@@ -41,13 +43,15 @@ def test_prints_each_query_and_how_it_was_answered(model, predictor, photos, cap
     assert f"The index is in {first.index.folder}" in err
 
 
-def test_finds_captions_for_a_stored_image(model, problems, tmp_path, capsys):
+def test_finds_captions_for_a_stored_image(model, problems, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(caption_file, "open_table", opened := Mock(wraps=caption_file.open_table))
     (tmp_path / "a.csv").write_text("n,said\n1,red\n2,green\n3,blue\n4,white\n")
     photo = ["--features", problems.folder / "features", "--image", "0.jpg"]
     assert search(model, "--captions", tmp_path / "a.csv", "--column", "caption=said", *photo) == 0
     heading, best, *_ = capsys.readouterr().out.splitlines()
     assert heading == "0.jpg (scored all 4 captions)"
     assert best.endswith(f"(line {problems.colours[0] + 2})")
+    assert opened.call_count == 1
 
 
 def test_too_many_captions_are_refused_before_the_model_is_opened(tmp_path, capsys):

@@ -11,20 +11,20 @@ from tests.inference.search.photos import draw, names
 from uniter import Predictor
 from uniter.errors import UniterError
 from uniter.extract import BoxRule
-from uniter.inference.search import CaptionSearch, PhotoSearch, folder_features
-from uniter.inference.search.scorer import Scorer
+from uniter.inference import photo_folder
+from uniter.inference.search import CaptionSearch, PhotoSearch, Search
 
 
 @pytest.fixture
 def embedded(monkeypatch):
     """How many photos or captions, but not queries, each batch had."""
-    counts, embeddings = [], Scorer.embeddings
+    counts, embeddings = [], Search._embed
 
-    def counting(self, **sides):
+    def counting(self, sides):
         counts.extend(len(side) for side in sides.values() if not isinstance(side, str))
-        return embeddings(self, **sides)
+        return embeddings(self, sides)
 
-    monkeypatch.setattr(Scorer, "embeddings", counting)
+    monkeypatch.setattr(Search, "_embed", counting)
     return counts
 
 
@@ -69,7 +69,7 @@ def test_only_unusual_pictures_are_detected_again_when_decoding_changes(
 ):
     Image.open(photos / "red" / "cat dog.bmp").convert("RGBA").save(photos / "clear.png")
     PhotoSearch(predictor, photos).refresh()
-    monkeypatch.setattr(folder_features, "DECODING", folder_features.DECODING + 1)
+    monkeypatch.setattr(photo_folder, "DECODING", photo_folder.DECODING + 1)
     PhotoSearch(predictor, photos).refresh()
     assert reader.seen == 13 + 1
 
@@ -124,7 +124,7 @@ def test_a_photo_that_changes_during_indexing_is_not_misfiled(predictor, photos,
     search, photo = PhotoSearch(predictor, photos), photos / "red" / "cat dog.bmp"
     with monkeypatch.context() as patch:
         patch.setattr(
-            "uniter.inference.search.folder_features.decode_reduced",
+            "uniter.inference.photo_folder.decode_reduced",
             lambda _: draw(photo, "white pig"),
         )
         assert "changed while" in search("red").left_out[0]
@@ -164,6 +164,6 @@ def test_refuses_other_folders_versions_and_sizes(predictor, photos, tmp_path, m
     (tmp_path / "search-index.json").write_text('{"format_version": 2}')
     with pytest.raises(UniterError, match="format version 2"):
         PhotoSearch(predictor, photos, tmp_path)
-    monkeypatch.setattr("uniter.inference.search.search.MAX_ITEMS", 11)
+    monkeypatch.setattr("uniter.inference.search.MAX_ITEMS", 11)
     with pytest.raises(UniterError, match="over 11 items"):
         PhotoSearch(predictor, photos).refresh()

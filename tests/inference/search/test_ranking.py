@@ -43,7 +43,7 @@ def test_a_full_shortlist_gives_the_models_scores(predictor, photos, captions, s
 
 
 def test_the_shortlist_is_the_nearest_by_embedding(predictor, problems, monkeypatch):
-    monkeypatch.setattr("uniter.inference.search.index.ROWS_PER_PIECE", 50)
+    monkeypatch.setattr("uniter.inference.search_index.ROWS_PER_PIECE", 50)
     store, model = FeatureStore(problems.folder / "features"), predictor.model
     regions = [store[row] for row in range(len(store))]
     with torch.no_grad():
@@ -99,6 +99,13 @@ def test_captions_read_alike(predictor, photos, tmp_path, name, content, lines):
     assert {hit["line"]: hit["caption"] for hit in hits} == dict(
         zip(lines, ["red cat, dog", "blue pig"], strict=True)
     )
+
+
+def test_a_sentence_is_not_taken_for_a_header(predictor, photos, tmp_path):
+    lines = ["red cat", "Title, text, and a dog", "caption", "blue pig"]
+    (path := tmp_path / "a.txt").write_text("\n".join(lines))
+    hits = CaptionSearch(predictor, path)(photos / "red" / "cat dog.bmp").hits
+    assert {hit["line"]: hit["caption"] for hit in hits} == dict(enumerate(lines, 1))
 
 
 def test_bad_captions_are_named(predictor, photos, tmp_path):

@@ -1,4 +1,4 @@
-"""An explanation as a PNG: the text, the photo beside the answers, then a small photo per word."""
+"""Drawing an explanation as a PNG: the text, the photo and the answers, and a photo per word."""
 
 import logging
 import warnings
@@ -12,13 +12,12 @@ from matplotlib.patheffects import withStroke
 from PIL import Image
 
 from uniter.inference.canvas import FAINT, INK, MARGIN, SOFT, STYLE, WIDTH, Canvas, one_line, wrap
-from uniter.inference.explain.scene import Box
-from uniter.inference.explain.view import Bar, View
+from uniter.inference.explain.view import Bar, Box, View
 
 logger = logging.getLogger(__name__)
 
 WORD, REFERRED, BAR = "#ffc233", "#19d3a2", "#2f6fde"
-MOST_WORDS, MOST_BARS, MOST_CHARTS, MOST_CHARACTERS = 60, 10, 5, 600
+MAX_WORDS, MAX_BARS, MAX_CHARTS, MAX_CHARACTERS = 60, 10, 5, 600
 # In inches.
 PHOTO_WIDTH, PHOTO_HEIGHT, GAP, LABEL_HEIGHT = 7.0, 3.5, 0.14, 0.3
 HALO = withStroke(linewidth=2, foreground=INK)
@@ -32,13 +31,13 @@ def draw_picture(view: View, path: Path) -> None:
     with warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", "Glyph .* missing")
         _draw(view, path)
-    if any("Glyph" in str(each.message) for each in caught):
+    if any("Glyph" in str(warning.message) for warning in caught):
         logger.warning("The picture's font lacks some of these characters. The .html page has all.")
 
 
 @rc_context(STYLE)
 def _draw(view: View, path: Path) -> None:
-    canvas, text = Canvas(), one_line(view.explanation.text, MOST_CHARACTERS)
+    canvas, text = Canvas(), one_line(view.explanation.text, MAX_CHARACTERS)
     size = 17 if len(text) < 140 else 12
     y = MARGIN
     for line in wrap(text, WIDTH, size, "bold"):
@@ -49,12 +48,12 @@ def _draw(view: View, path: Path) -> None:
 
     aspect = view.scene.image.width / view.scene.image.height
     width = min(PHOTO_WIDTH, PHOTO_HEIGHT * aspect)
-    _overview(_photo(canvas, MARGIN, y, width, view.scene.image), view)
+    _overview(_photo(canvas, MARGIN, y, width, view.scene.image, view), view)
     below, left = y, MARGIN + width + 0.4
-    for heading, bars in list(view.charts.items())[:MOST_CHARTS]:
+    for heading, bars in list(view.charts.items())[:MAX_CHARTS]:
         below = _chart(canvas, left, below, heading, bars)
-    if len(view.charts) > MOST_CHARTS:
-        canvas.text(left, below, f"and {len(view.charts) - MOST_CHARTS} more", 9, SOFT)
+    if len(view.charts) > MAX_CHARTS:
+        canvas.text(left, below, f"and {len(view.charts) - MAX_CHARTS} more", 9, SOFT)
     y = _gallery(canvas, max(below, y + width / aspect) + 0.3, view, aspect)
     canvas.text(MARGIN, y, LEGEND, 9, SOFT)
     canvas.save(path, y + 0.15)
@@ -71,12 +70,12 @@ def _overview(axes: Axes, view: View) -> None:
 
 
 def _chart(canvas: Canvas, x: float, y: float, heading: str, bars: list[Bar]) -> float:
-    """Returns where it ends."""
+    """Draw a chart, and return the y at which it ends."""
     width = min(MARGIN + WIDTH - x, 5.5)
-    rest = f" (first {MOST_BARS} of {len(bars):,})" * (len(bars) > MOST_BARS)
+    rest = f" (first {MAX_BARS} of {len(bars):,})" * (len(bars) > MAX_BARS)
     canvas.heading(x, y, heading + rest)
     y += 0.27
-    for label, score in bars[:MOST_BARS]:
+    for label, score in bars[:MAX_BARS]:
         weight = "bold" if score is None else "normal"
         for line in wrap(one_line(label, 200), width - 0.6, 11, weight):
             canvas.text(x, y, line, 11, weight=weight)
@@ -90,9 +89,9 @@ def _chart(canvas: Canvas, x: float, y: float, heading: str, bars: list[Bar]) ->
 
 
 def _gallery(canvas: Canvas, y: float, view: View, aspect: float) -> float:
-    """Returns where it ends."""
-    spots = [view.spots[number] for number in view.gallery[:MOST_WORDS]]
-    rest = f" (first {MOST_WORDS} of {len(view.gallery)})" * (len(view.gallery) > MOST_WORDS)
+    """Draw a small photo for each word, and return the y at which they end."""
+    spots = [view.spots[number] for number in view.gallery[:MAX_WORDS]]
+    rest = f" (first {MAX_WORDS} of {len(view.gallery)})" * (len(view.gallery) > MAX_WORDS)
     canvas.heading(MARGIN, y, "Where each word goes" + rest)
     y += 0.28
     rows, columns = _grid(len(spots), aspect)
@@ -106,7 +105,7 @@ def _gallery(canvas: Canvas, y: float, view: View, aspect: float) -> float:
         left = MARGIN + place % columns * pitch
         top = y + place // columns * (height + LABEL_HEIGHT + GAP)
         lit = Image.alpha_composite(small, spot.shade.resize(size, Image.Resampling.BILINEAR))
-        axes = _photo(canvas, left, top, width, lit, view.scene.image.size)
+        axes = _photo(canvas, left, top, width, lit, view)
         for rank, (box, _) in enumerate(spot.outlines):
             _outline(axes, box, WORD, 0.7 if rank else 1.6)
         label = one_line(spot.word.text, max(int((pitch - GAP - 0.35) * 10), 4))
@@ -117,23 +116,18 @@ def _gallery(canvas: Canvas, y: float, view: View, aspect: float) -> float:
 
 
 def _grid(count: int, aspect: float) -> tuple[int, int]:
-    """Rows and columns that give each photo a fair area, and leave few places empty."""
+    """Return the rows and columns that give each photo a fair area, and leave few places empty."""
     side = 1.9 if count <= 20 else 1.5
     ideal = min(max(round(WIDTH / (side * aspect**0.5)), 2), 8)
-    columns = min((ideal, ideal + 1, ideal - 1), key=lambda each: -count % each)
+    columns = min((ideal, ideal + 1, ideal - 1), key=lambda across: -count % across)
     return -(-count // columns), columns
 
 
 def _photo(
-    canvas: Canvas,
-    x: float,
-    y: float,
-    width: float,
-    image: Image.Image,
-    size: tuple[int, int] | None = None,
+    canvas: Canvas, x: float, y: float, width: float, image: Image.Image, view: View
 ) -> Axes:
-    """`size` is that of the scene, in whose pixels the axes count."""
-    across, down = size or image.size
+    """Draw an image on axes that count in the scene's pixels."""
+    across, down = view.scene.image.size
     axes = canvas.axes(x, y, width, width * down / across)
     axes.imshow(image, extent=(0, across, down, 0), aspect="auto")
     axes.set_axis_off()

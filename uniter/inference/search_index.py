@@ -89,7 +89,7 @@ class Memo:
             return rows
         with self._index.writing():
             remove_leftovers(self._folder)
-            places = lacking(keys, self._find(keys))
+            places = missing_places(keys, self._find(keys))
             computed = tqdm(compute(places), label, len(places), unit=" items", delay=1)
             for batch in batched(computed, ROWS_PER_PIECE):
                 records = np.array([(keys[place], value) for place, value in batch], self._record)
@@ -114,7 +114,7 @@ def places_in(known: np.ndarray | pa.ChunkedArray, keys: np.ndarray) -> np.ndarr
     return pc.index_in(keys, pc.cast(known, pa.uint64())).fill_null(-1).to_numpy()
 
 
-def lacking(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def missing_places(keys: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return the first place of each distinct key whose row is -1."""
     places = np.flatnonzero(rows < 0)
     return np.sort(places[np.unique(keys[places], return_index=True)[1]])
