@@ -14,7 +14,7 @@ NOT_RUN = "<!-- not run: "
 
 
 class Block(NamedTuple):
-    """`runs` unless the line above it is `<!-- not run: REASON -->`."""
+    """A fenced block, which `runs` unless the line above it is `<!-- not run: REASON -->`."""
 
     language: str
     text: str
@@ -34,17 +34,21 @@ def blocks(page):
 
 
 def commands(script):
-    """Each command's words."""
+    """Return the words of each command."""
     lines = script.replace("\\\n", " ").splitlines()
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
+def run_python(code, names=None):
+    exec(compile(code, "<a block of the manual>", "exec"), names or {"__name__": "manual"})
+
+
 def links(page):
     inline = [child for token in tokens(page) for child in token.children or ()]
-    return [link for each in inline if (link := each.attrGet("href") or each.attrGet("src"))]
+    return [link for token in inline if (link := token.attrGet("href") or token.attrGet("src"))]
 
 
 def anchors(page):
-    """As GitHub makes them from the headings."""
+    """Return the anchors that GitHub makes from the headings."""
     titles = [text.content for tag, text in pairwise(tokens(page)) if tag.type == "heading_open"]
     return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}

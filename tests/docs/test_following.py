@@ -8,11 +8,12 @@ from unittest.mock import patch
 import numpy as np
 import pytest
 
-from tests.docs.pages import blocks, commands
+from tests.docs.pages import blocks, commands, run_python
 from uniter.cli.main import main
 from uniter.demo.scenes import Scene
 from uniter.fusion import FUSIONS
 from uniter.importers import import_examples
+from uniter.objectives import OBJECTIVES
 from uniter.tasks.registry import TASKS
 
 NEW = Scene("red", "square", "white", (60, 70, 40))
@@ -25,7 +26,7 @@ def indoors(text):
 
 @pytest.fixture
 def scenes(tmp_path, monkeypatch):
-    """Works in a folder with generated photos and tables, the latter as the README shows them."""
+    """Work in a folder with generated photos and tables, the latter as the README shows them."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("UNITER_CACHE", str(tmp_path / "cache"))
     rng = np.random.default_rng(0)
@@ -49,12 +50,14 @@ def scenes(tmp_path, monkeypatch):
 
 
 def follow(page, capsys):
-    """What each command printed, in a list under its name; and each block, under "python"."""
+    """Run a page. Return what was printed, in a list under each command's name or "python"."""
     printed, names = {}, {"__name__": "manual"}
     for block in blocks(page):
-        assert block.language in ("sh", "python", "csv")
+        assert block.language in ("sh", "python", "csv", "yaml")
+        if block.language == "yaml":  # its first line is a comment with the file's name
+            Path(block.text.split()[1]).write_text(block.text)
         if block.runs and block.language == "python":
-            exec(compile(block.text, f"<a block of {page}>", "exec"), names)
+            run_python(block.text, names)
             printed.setdefault("python", []).append(capsys.readouterr().out)
         for words in commands(block.text) if block.runs and block.language == "sh" else ():
             assert words[0] == "uniter", f"Mark the block with {words} as not run"
@@ -82,8 +85,10 @@ def test_a_reader_gets_what_the_pages_promise(scenes, capsys):
     assert len(Path("answers.csv").read_text().splitlines()) == 1 + 3 * len(scenes)
     assert Path("runs/vqa/report.png").is_file() and "wall" in Path("why.html").read_text()
 
-    with patch.dict(TASKS), patch.dict(FUSIONS):
-        imported, extracted, *_, answered = follow("docs/extending.md", capsys)["python"]
+    with patch.dict(OBJECTIVES), patch.dict(TASKS), patch.dict(FUSIONS):
+        printed = follow("docs/extending.md", capsys)
+    _, accuracy, imported, extracted, _, answered = printed["python"]
+    assert float(accuracy) > 0.8
     assert f"{len(scenes)} written, 0 left out" in imported
     assert f"{len(scenes)} extracted" in extracted and "'answer'" in answered
-    assert "balanced_accuracy" in Path("runs/own/log.jsonl").read_text()
+    assert "balanced_accuracy" in Path("runs/balanced/log.jsonl").read_text()

@@ -1,16 +1,17 @@
 """What can be checked of every page without running it."""
 
 import ast
+import pkgutil
 import re
 import subprocess
-import sys
+import tomllib
 from typing import get_args
 from urllib.parse import unquote, urlsplit
 
 import pytest
 
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, links
-from uniter.cli.main import COMMANDS, build_parser
+from uniter.cli.main import COMMANDS, build_parser, main
 from uniter.config import Section
 from uniter.importers import FORMATS
 from uniter.importers.feature_formats import FEATURE_FORMATS
@@ -37,6 +38,12 @@ def test_the_readme_lists_every_page():
     assert set(PAGES) - set(links("README.md")) == {"README.md"}
 
 
+def test_pages_that_the_source_names_exist():
+    sources = [*ROOT.glob("uniter/**/*.py"), *ROOT.glob("*/*.sh")]
+    named = {page for path in sources for page in re.findall(r"docs/\S+?\.md", path.read_text())}
+    assert named and named <= set(PAGES)
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_code_parses_and_names_real_formats_presets_and_keys(page):
     for block in blocks(page):
@@ -47,18 +54,23 @@ def test_code_parses_and_names_real_formats_presets_and_keys(page):
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
-def test_commands_that_are_not_run_are_accepted_by_their_programs(page):
-    for words in (w for block in blocks(page) if not block.runs for w in commands(block.text)):
+def test_commands_that_are_not_run_name_real_targets(page):
+    skipped = [words for block in blocks(page) if not block.runs for words in commands(block.text)]
+    assert skipped
+    for words in skipped:
         if words[0] == "make":
             subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True)
         elif words[0] == "pip":
-            subprocess.run([sys.executable, "-m", *words, "--help"], check=True)
+            assert words[1] == "install"
+            [folder] = words[2:]
+            project = tomllib.loads((ROOT / folder / "pyproject.toml").read_text())["project"]
+            assert pkgutil.resolve_name(project["scripts"]["uniter"]) is main
         else:
             assert parse_if_ours(words), words
 
 
 def parse_if_ours(words):
-    """Whether the words start uniter, by itself or through a launcher."""
+    """Return whether the words start uniter, by itself or through a launcher."""
     starts = (i for i, word in enumerate(words) if word in COMMANDS)
     if (start := next(starts, None)) is None:
         assert words[0] != "uniter", words
@@ -89,11 +101,10 @@ def undocumented(keys, page):
 
 
 def test_the_reference_names_every_key():
-    """It leaves the tasks' and the fusions' keys to their pages."""
+    """It leaves the fusions' keys to their page."""
     keys = {*keys_of(PretrainConfig), *keys_of(FinetuneConfig)}
     fusion = {key for key in keys if key.startswith("fusion.")}
-    task = {key for each in TASKS.values() for key in keys_of(each.Settings, "task.")}
-    assert {"model.preset", "data.mix", "fusion.width"} <= keys
-    assert not undocumented(keys - fusion - task | {"task.name"}, "docs/config.md")
-    assert not undocumented(task - {"task.name"}, "docs/tasks.md")
+    keys |= {key for task in TASKS.values() for key in keys_of(task.Settings, "task.")}
+    assert {"model.preset", "data.mix", "fusion.width", "task.shortlist"} <= keys
+    assert not undocumented(keys - fusion, "docs/config.md")
     assert not undocumented(fusion, "docs/fusion.md")
