@@ -102,8 +102,10 @@ def test_each_side_is_credited_with_the_real_tokens_of_a_pass(small, bench, name
 
 
 def test_each_side_scores_every_caption_with_every_image(bench):
-    speeds = bench("retrieval", "--json")["pairs_per_second"]
-    assert speeds == dict.fromkeys(["uniter", *BASELINES], 2 * 40)
+    result = bench("retrieval", "--json")
+    assert result["pairs_per_second"] == dict.fromkeys(["uniter", *BASELINES], 2 * 40)
+    paths = {"attention": "grouped", "kernels": False, "compiled": False, "graphs": False}
+    assert result.items() >= paths.items()
 
 
 def test_the_loader_and_webdataset_read_thirty_steps(bench):

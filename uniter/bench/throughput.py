@@ -18,6 +18,7 @@ from uniter.data.prefetch import prefetch
 from uniter.data.store.format import finished_shards
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
+from uniter.ops.attention import attention_path
 from uniter.ops.devices import DTYPES, Precision
 from uniter.tasks.retrieval.all_pairs import AllPairs
 from uniter.tasks.steps import Runner, Step
@@ -74,7 +75,8 @@ def bench_retrieval(options: Options) -> dict[str, Any]:
         if fits_kernels(world, fused.config) and score_with_kernels(world, fused, capacity):
             ours["uniter+kernels"] = _score(run, fused)
         baselines = {name: _score_baseline(run, compiled) for name, compiled in BASELINES.items()}
-        return _compare(run, ours, baselines, "pairs", 1)
+        attention = attention_path(world.device, world.dtype, run.model.config.head_size)
+        return _compare(run, ours, baselines, "pairs", 1) | FastPaths(attention)._asdict()
 
 
 def bench_loader(options: Options) -> dict[str, Any]:
