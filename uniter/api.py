@@ -7,11 +7,10 @@ from uniter.inference.search import CaptionSearch, PhotoSearch
 from uniter.model.config import UniterConfig
 from uniter.model.uniter import UniterModel
 from uniter.tasks.classification import UniterForClassification
-from uniter.tasks.nlvr2 import UniterForNlvr2
-from uniter.tasks.pretraining.model import UniterForPreTraining
+from uniter.tasks.entailment import UniterForNlvr2, UniterForVisualEntailment
+from uniter.tasks.pretraining_model import UniterForPreTraining
 from uniter.tasks.referring import UniterForReferringExpressions
-from uniter.tasks.retrieval.model import UniterForImageTextRetrieval
-from uniter.tasks.snli_ve import UniterForVisualEntailment
+from uniter.tasks.retrieval_model import UniterForImageTextRetrieval
 from uniter.tasks.vcr import UniterForVisualCommonsenseReasoning
 from uniter.tasks.vqa import UniterForVisualQuestionAnswering
 

@@ -17,7 +17,7 @@ def resident(gigabytes):
 def test_a_start_reports_its_corpus_the_memory_it_keeps_and_its_peak(tmp_path, monkeypatch):
     monkeypatch.setenv("UNITER_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(scale, "STEPS", 4)
-    monkeypatch.setattr("uniter.tasks.steps.SAMPLE_STEPS", 2)
+    monkeypatch.setattr("uniter.data.packing.SAMPLE_STEPS", 2)
     overrides = [*scale.generate_corpus(tmp_path, 0.001), "examples_per_step=8"]
     config = scale.load_config(scale.PretrainConfig, "all-data-base", overrides)
     built = scale.build_pretraining(config, scale.World("fp32"))

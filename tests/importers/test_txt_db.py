@@ -18,7 +18,7 @@ from uniter.errors import UniterError
 from uniter.importers import import_examples
 from uniter.importers.features import import_features
 from uniter.importers.txt_db import FORMATS
-from uniter.tasks.nlvr2 import Nlvr2
+from uniter.tasks.entailment import Nlvr2
 from uniter.tasks.vcr import Vcr
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] [MASK] a dog ##s . ' s # [ ]".split()

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from uniter.cli.main import main
-from uniter.tasks.pretraining.plan import PretrainingPlan
+from uniter.tasks.pretraining import PretrainingPlan
 from uniter.train.signals import PROCESS
 
 if __name__ == "__main__":

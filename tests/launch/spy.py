@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from uniter.cli.main import main
-from uniter.tasks.pretraining.plan import PretrainingPlan
+from uniter.tasks.pretraining import PretrainingPlan
 
 
 def captions(batch):

@@ -14,7 +14,7 @@ from uniter.cli.main import main
 from uniter.data.examples import write_examples
 from uniter.data.store import Manifest, Regions, StoreWriter
 from uniter.model.config import UniterConfig
-from uniter.tasks.pretraining.model import UniterForPreTraining
+from uniter.tasks.pretraining_model import UniterForPreTraining
 
 WORDS = [*SPECIAL_TOKENS, "a", "cat", "dog"]
 DETECTOR = {"name": "ours"}

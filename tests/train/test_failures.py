@@ -22,7 +22,7 @@ from uniter.data.examples import ExampleTable
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.files import read_json, write_json
-from uniter.tasks.pretraining.model import UniterForPreTraining
+from uniter.tasks.pretraining_model import UniterForPreTraining
 from uniter.train import loop
 from uniter.train.engine import Engine
 

@@ -8,7 +8,7 @@ import torch
 from tests.forks import before_each_step, finish, on_cpu
 from tests.runs import assert_same_run, interrupted_copy, log_lines, pretrain
 from uniter.files import read_json
-from uniter.tasks.pretraining.model import UniterForPreTraining
+from uniter.tasks.pretraining_model import UniterForPreTraining
 from uniter.train.engine import base, zero
 
 SETTINGS = ["precision=fp16", "save_every=1", "keep_checkpoints=12"]

@@ -14,7 +14,7 @@ from tests.forks import before_each_step, finish, fork_run, on_cpu
 from tests.runs import assert_same_run, log_lines, pretrain, start_launcher
 from uniter.errors import Stopped
 from uniter.files import read_json
-from uniter.tasks.pretraining.model import UniterForPreTraining
+from uniter.tasks.pretraining_model import UniterForPreTraining
 from uniter.train import pretrain as pretraining
 from uniter.train import run as running
 from uniter.train import signals

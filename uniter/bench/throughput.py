@@ -86,7 +86,7 @@ def bench_loader(options: Options) -> dict[str, Any]:
     overrides = ["examples_per_step=400", *options.overrides]
     with generated_run(options._replace(model="tiny", overrides=overrides)) as run:
         size, cpu = run.config.examples_per_step, torch.device("cpu")
-        [[store]] = (data.features for data in run.config.data_sets())
+        [[store]] = (data.features for data in run.config.data_by_name.values())
         shards = WebDataset(list(map(str, finished_shards(store))), shardshuffle=False)
         samples = chain.from_iterable(repeat(shards))
 

@@ -13,13 +13,13 @@ import torch
 
 from uniter.batch import to_device
 from uniter.bench.generated import LENGTHS, generate
-from uniter.data.packing import GlobalBatch, Sharding, fit_limit
+from uniter.data.packing import GlobalBatch, Packer, Sharding, Step, fit_limit
 from uniter.data.plan import Pairs, PairStream, deal
 from uniter.files import write_json
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.pretraining.plan import PretrainingPlan
-from uniter.tasks.steps import Packer, Runner, Step
+from uniter.tasks.pretraining import PretrainingPlan
+from uniter.tasks.task import Runner
 from uniter.train.config import FinetuneConfig, PretrainConfig, TrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from uniter.data.store.format import file_stamp
 from uniter.data.tables import HEADER_WITHIN_LINES, TABLE_SUFFIXES, Table, open_table
-from uniter.data.tables.grids import _candidate_headers
+from uniter.data.tables.grids import candidate_headers
 from uniter.data.tables.table import Cells, ColumnFinder
 from uniter.data.text_files import TextFile, count_lines, read_lines
 from uniter.errors import UniterError
@@ -39,8 +39,9 @@ def _is_table(file: TextFile) -> bool:
     if TABLE_SUFFIXES & {suffix.lower() for suffix in file.path.suffixes[-2:]}:
         return True
     top = (line for _, line in islice(read_lines(*file), HEADER_WITHIN_LINES))
-    # A sentence such as "A logo, text, and a dog" has spaces after its commas. A header has none.
-    headers = _candidate_headers([line for line in top if not re.search("[,;|] ", line)])
+    # "A logo, text, and a dog" is a sentence, while "image, caption" is a header.
+    sentences = {line for line in top if re.search("[,;|] ", line) and re.search(r"\w \w", line)}
+    headers = candidate_headers([line for line in top if line not in sentences])
     finder = ColumnFinder([CAPTION], {})
     return any(len(header.headings) > 1 and finder.accepts(header.headings) for header in headers)
 

@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from uniter.data.corpus import Corpus
-from uniter.data.dataset import RequiredColumns
+from uniter.data.corpus import Corpus, VectorColumn
+from uniter.data.dataset import MemoryData, MemoryStore, RequiredColumns
 from uniter.data.examples import VECTOR_PREFIX
-from uniter.data.memory import MemoryData, MemoryStore
 from uniter.data.packing import Sharding
 from uniter.data.store import Regions
 from uniter.data.tokens import TextEncoder
-from uniter.data.vectors import VectorColumn
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
 from uniter.tasks.registry import find_task, task_name

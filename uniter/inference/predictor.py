@@ -28,8 +28,7 @@ from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.devices import Precision
 from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.registry import task_name
-from uniter.tasks.steps import CPU_TOKENS_PER_PACK
-from uniter.tasks.task import Task
+from uniter.tasks.task import CPU_TOKENS_PER_PACK, Task
 
 TOP = 5
 GPU_TOKENS_PER_BATCH = 32_768

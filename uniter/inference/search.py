@@ -18,7 +18,7 @@ import torch
 import xxhash
 from tqdm import tqdm
 
-from uniter.data.memory import listed
+from uniter.data.dataset import listed
 from uniter.data.store import FeatureStore
 from uniter.data.store.format import MANIFEST, finished_shards
 from uniter.data.tables import Table

@@ -10,9 +10,9 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
+from uniter.data.dataset import MemoryData, listed
 from uniter.data.examples import ROWS_PER_BATCH
 from uniter.data.image_keys import index_in, match_keys
-from uniter.data.memory import MemoryData, listed
 from uniter.data.store import FeatureStore, Manifest, StoreWriter
 from uniter.data.store.union import StoreUnion
 from uniter.data.tables import Column, Row, Table

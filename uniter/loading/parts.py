@@ -17,7 +17,7 @@ from uniter.errors import UniterError
 from uniter.files import read_json
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
-from uniter.tasks.pretraining.task import Pretraining
+from uniter.tasks.pretraining import Pretraining
 from uniter.tasks.registry import PRETRAINING, as_trained, find_task, task_name
 from uniter.tasks.task import Task
 

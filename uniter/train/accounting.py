@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from uniter.data.example_data import ExampleData
-from uniter.tasks.finetuning.plan import FinetuningPlan
-from uniter.tasks.pretraining.plan import PretrainingPlan
+from uniter.tasks.finetuning.task import FinetuningPlan
+from uniter.tasks.pretraining import PretrainingPlan
 from uniter.tasks.task import Task
 from uniter.train.config import TrainConfig
 

@@ -18,9 +18,9 @@ from uniter.config import Location, Probability, Section
 from uniter.loading import ModelSettings
 from uniter.objectives import OBJECTIVES
 from uniter.ops.devices import Precision
-from uniter.tasks.finetuning.fusion_head import FusionSettings
+from uniter.tasks.finetuning.model import FusionSettings
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.pretraining.task import PRETRAINING_FORMATS, Pretraining
+from uniter.tasks.pretraining import PRETRAINING_FORMATS, Pretraining
 from uniter.tasks.registry import TASKS, task_settings
 from uniter.tasks.task import Task, TaskSettings
 
@@ -106,9 +106,6 @@ class TrainConfig(Section):
     def task_class(self, data_set: str) -> type[Task]:
         """Return the task that reads the data set of this name."""
         raise NotImplementedError
-
-    def data_sets(self) -> list[DataSettings]:  # SHIM
-        return list(self.data_by_name.values())
 
     def recipe(self) -> dict[str, Any]:
         """Return the settings that decide what is computed, and not only how, by dotted key."""

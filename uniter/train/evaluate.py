@@ -20,10 +20,9 @@ from uniter.files import write_json
 from uniter.loading import load
 from uniter.model.checkpoint import Checkpoint
 from uniter.ops.devices import Precision
-from uniter.tasks.pretraining.task import Pretraining, VcrPretraining
+from uniter.tasks.pretraining import Pretraining, VcrPretraining
 from uniter.tasks.registry import task_name
-from uniter.tasks.steps import CPU_TOKENS_PER_PACK, SWEEP_SEQUENCES
-from uniter.tasks.task import Task
+from uniter.tasks.task import CPU_TOKENS_PER_PACK, SWEEP_SEQUENCES, Task
 from uniter.train.accounting import account_for_evaluation
 from uniter.train.checks import Findings
 from uniter.train.checks.texts import check_tokenizer, check_words

@@ -8,12 +8,13 @@ from itertools import groupby
 from typing import Any, NamedTuple
 
 from uniter.batch import Capacity, map_tensors
+from uniter.data.packing import Step
 from uniter.model.config import UniterConfig
 from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.attention import attention_path
 from uniter.ops.kernels import kernels_fit, norm_fits
-from uniter.tasks.steps import Step, TrainingPlan
+from uniter.tasks.task import TrainingPlan
 from uniter.train.config import TrainConfig
 from uniter.train.engine import Engine, World
 from uniter.train.engine.capture import signature_of

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from uniter.data.corpus import VectorColumn, vector_names
 from uniter.data.example_data import ExampleData
 from uniter.data.packing import Sharding
-from uniter.data.vectors import VectorColumn, vector_names
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.labels import with_more_labels
-from uniter.tasks.finetuning.plan import FinetuningPlan
+from uniter.tasks.finetuning.task import FinetuningPlan
 from uniter.tasks.registry import TASKS, trained_task
 from uniter.tasks.task import TaskSettings
 from uniter.tasks.vqa import OFFICIAL_COUNT, VqaSettings

@@ -16,9 +16,9 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
+from uniter.data.packing import Step
 from uniter.errors import UniterError
 from uniter.files import atomic
-from uniter.tasks.steps import Step
 from uniter.train.checkpoints import Progress
 from uniter.train.engine import StepReport, World
 

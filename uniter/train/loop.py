@@ -11,10 +11,11 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from uniter.batch import to_device
+from uniter.data.packing import Step
 from uniter.data.prefetch import prefetch
 from uniter.errors import Stopped
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.steps import Step, TrainingPlan
+from uniter.tasks.task import TrainingPlan
 from uniter.train import signals
 from uniter.train.checkpoints import BestModel, Checkpoints, Progress, Saver
 from uniter.train.config import TrainConfig

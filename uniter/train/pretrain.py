@@ -8,7 +8,7 @@ import torch
 from uniter.data.packing import Sharding
 from uniter.loading import ModelParts
 from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES
-from uniter.tasks.pretraining.plan import MixedData, PretrainingPlan
+from uniter.tasks.pretraining import MixedData, PretrainingPlan
 from uniter.train.config import PretrainConfig
 from uniter.train.engine import World
 from uniter.train.evaluate import scoring_sharding

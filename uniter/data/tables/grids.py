@@ -122,7 +122,7 @@ class DelimitedTable(HeadedTable):
     def cells(self, finder: ColumnFinder) -> Cells:
         lines = read_lines(*self._file)
         top = list(islice(lines, HEADER_WITHIN_LINES))
-        header = _best_header(_candidate_headers([line for _, line in top]), finder)
+        header = _best_header(candidate_headers([line for _, line in top]), finder)
         if "\0" in "".join(header.headings):
             raise UniterError(
                 f"{self}, line {header.line}: this is not plain text, as it has NUL characters. "
@@ -137,7 +137,7 @@ class DelimitedTable(HeadedTable):
         return count_lines(*self._file, rows + 1) > rows + 1
 
 
-def _candidate_headers(lines: list[str]) -> Iterator[Header]:
+def candidate_headers(lines: list[str]) -> Iterator[Header]:
     """Yield each way in which a header could start on one of these lines."""
     for at, line in enumerate(lines):
         for delimiter in DELIMITERS if line.strip() else ():

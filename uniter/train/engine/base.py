@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from uniter.data.packing import Pack
+from uniter.data.packing import Pack, Step
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.steps import Runner, Step
+from uniter.tasks.task import Runner
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine.capture import CudaGraphs, GraphedFunction
 from uniter.train.engine.flat import MOMENTS, FlatAdamW, Tensors

@@ -26,7 +26,7 @@ from uniter.config import find_config
 from uniter.errors import UniterError
 from uniter.files import read_json
 from uniter.ops.devices import DTYPES, Precision, check_supported, native_precision
-from uniter.tasks.steps import Runner
+from uniter.tasks.task import Runner
 from uniter.train import signals
 from uniter.train.signals import PROCESS
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from uniter.batch import Capacity
+from uniter.data.packing import Step
 from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.steps import Step
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine import Engine, World
 

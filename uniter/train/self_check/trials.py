@@ -16,10 +16,10 @@ from statistics import median
 import torch
 
 from uniter.batch import to_device
+from uniter.data.packing import Step
 from uniter.files import read_json, write_json
 from uniter.model.encoder import encoder_of
 from uniter.ops.devices import clock
-from uniter.tasks.steps import Step
 from uniter.train.engine import Engine, build_engine
 from uniter.train.engine.flat import Tensors
 from uniter.train.self_check.job import JOB, VERDICTS, Job, MismatchError, Trial

@@ -1,6 +1,0 @@
-# SHIM
-from uniter.data.dataset import (
-    MemoryData,  # noqa: F401
-    MemoryStore,  # noqa: F401
-    listed,  # noqa: F401
-)

@@ -1,2 +1,0 @@
-# SHIM
-from uniter.tasks.finetuning.model import FusionSettings  # noqa: F401

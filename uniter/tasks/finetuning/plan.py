@@ -1,2 +1,0 @@
-# SHIM
-from uniter.tasks.finetuning.task import FinetuningPlan  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from uniter.tasks.pretraining_model import UniterForPreTraining  # noqa: F401

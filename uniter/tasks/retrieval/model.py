@@ -1,2 +1,0 @@
-# SHIM
-from uniter.tasks.retrieval_model import UniterForImageTextRetrieval  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from uniter.tasks.retrieval import Retrieval  # noqa: F401

@@ -1,2 +1,0 @@
-# SHIM
-from uniter.tasks.entailment import UniterForVisualEntailment  # noqa: F401

@@ -1,1 +1,0 @@
-from uniter.train.evaluate import scoring_sharding  # noqa: F401  SHIM
