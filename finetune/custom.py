@@ -21,8 +21,8 @@ from uniter.data.store import FeatureStore
 from uniter.fusion import FUSIONS, FeatureFusion
 from uniter.tasks.classification import Regression
 from uniter.tasks.finetuning.model import UniterForTask
-from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.registry import TASKS
+from uniter.tasks.task import Prediction
 from uniter.train.config import FinetuneConfig
 from uniter.train.config_file import load_config
 from uniter.train.evaluate import evaluate

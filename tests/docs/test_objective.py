@@ -23,7 +23,7 @@ from uniter.demo.scenes import Scene
 from uniter.objectives import OBJECTIVES
 from uniter.train.evaluate import evaluate
 
-CONFIG, PROGRAM, *_ = (block.text for block in blocks("docs/extending.md"))
+CONFIG, PROGRAM, EVALUATION, *_ = (block.text for block in blocks("docs/extending.md"))
 RUN = Path("runs/order")
 MODEL = RUN / "model"
 
@@ -89,7 +89,7 @@ def test_it_trains_and_its_model_opens_in_a_program_without_it(caplog):
 
 @pytest.mark.slow
 def test_it_trains_on_two_ranks_under_zero_1():
-    Path("order.py").write_text(PROGRAM)
+    Path("order.py").write_text(f"{PROGRAM}\n{EVALUATION}")
     # Unlike subprocess's own timeout, this one ends the ranks too.
     command = ["timeout", "300", sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2"]
     command += ["--master_addr=127.0.0.1", f"--master_port={free_port()}", "order.py"]

@@ -14,20 +14,20 @@ from transformers.models.bert.modeling_bert import BertEncoder
 from uniter.batch import Layout
 from uniter.bench.timing import Stepper, compare_speeds, matmul_limit
 from uniter.bench.workload import CyclicPlan, Options, PlannedStep, Run, generated_run, plan_pass
+from uniter.data.packing import Step
 from uniter.data.prefetch import prefetch
 from uniter.data.store.format import finished_shards
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
 from uniter.ops.attention import attention_path
 from uniter.ops.devices import DTYPES, Precision
-from uniter.tasks.retrieval.all_pairs import AllPairs
-from uniter.tasks.steps import Runner, Step
+from uniter.tasks.retrieval_model import AllPairs
+from uniter.tasks.task import Runner
 from uniter.train.engine import build_engine
-from uniter.train.evaluate import scoring_capacity
+from uniter.train.evaluate import scoring_capacity, scoring_sharding
 from uniter.train.fast_paths import FastPaths, fits_kernels, score_with_kernels
 from uniter.train.loop import take_steps
 from uniter.train.output import Output
-from uniter.train.splits import scoring_sharding
 
 BASELINES = {"transformers": False, "transformers-compiled": True}  # whether each is compiled
 BERT_FIELDS = [name for name in UniterConfig.__annotations__ if hasattr(BertConfig, name)]

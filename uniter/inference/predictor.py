@@ -26,9 +26,8 @@ from uniter.loading.card import write_card
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.devices import Precision
-from uniter.tasks.finetuning.predictions import Prediction
 from uniter.tasks.registry import task_name
-from uniter.tasks.task import CPU_TOKENS_PER_PACK, Task
+from uniter.tasks.task import CPU_TOKENS_PER_PACK, Prediction, Task
 
 TOP = 5
 GPU_TOKENS_PER_BATCH = 32_768

@@ -27,9 +27,9 @@ from uniter.tasks.finetuning.labels import (
     label_fields,
 )
 from uniter.tasks.finetuning.model import UniterForTask, binary_losses
-from uniter.tasks.finetuning.predictions import LineSpool, Prediction, named, write_json_lines
+from uniter.tasks.finetuning.predictions import LineSpool, named, write_json_lines
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.task import Result, Runner
+from uniter.tasks.task import Prediction, Result, Runner
 
 PREDICTIONS = "predictions.jsonl"
 MAX_OUTPUTS = 2**23  # examples times labels, that an evaluation holds at a time

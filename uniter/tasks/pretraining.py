@@ -20,9 +20,17 @@ from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES
 from uniter.tasks import vcr
-from uniter.tasks.finetuning.predictions import Prediction, ranked
+from uniter.tasks.finetuning.predictions import ranked
 from uniter.tasks.pretraining_model import NOT_MASKED, UniterForPreTraining
-from uniter.tasks.task import SWEEP_SEQUENCES, Result, Runner, Task, TaskSettings, concatenate
+from uniter.tasks.task import (
+    SWEEP_SEQUENCES,
+    Prediction,
+    Result,
+    Runner,
+    Task,
+    TaskSettings,
+    concatenate,
+)
 
 
 class PretrainingSettings(TaskSettings):

@@ -19,9 +19,9 @@ from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.tasks.finetuning.model import TaskOutput, UniterForTask, masked_mean
-from uniter.tasks.finetuning.predictions import Prediction, number_or_text, ranked
+from uniter.tasks.finetuning.predictions import number_or_text, ranked
 from uniter.tasks.finetuning.task import DownstreamTask
-from uniter.tasks.task import TaskSettings
+from uniter.tasks.task import Prediction, TaskSettings
 
 logger = logging.getLogger(__name__)
 

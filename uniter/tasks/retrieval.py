@@ -18,10 +18,10 @@ from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.metrics.scores import recalls
 from uniter.objectives import itc
-from uniter.tasks.finetuning.predictions import Prediction, write_json_lines
+from uniter.tasks.finetuning.predictions import write_json_lines
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.retrieval_model import AllPairs, UniterForImageTextRetrieval
-from uniter.tasks.task import Result, Runner, TaskSettings
+from uniter.tasks.task import Prediction, Result, Runner, TaskSettings
 
 logger = logging.getLogger(__name__)
 

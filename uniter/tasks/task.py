@@ -20,12 +20,13 @@ from uniter.data.sequences import Sequences
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.tasks.finetuning.predictions import Prediction
 
 CPU_TOKENS_PER_PACK = 4096  # in scoring: a pack's activations then stay in the cache
 SWEEP_SEQUENCES = 1024  # loaded at a time, when scoring
 EXAMPLES_PER_PASS = 256
 
+# What a model says about one example: its best answers, the best first.
+Prediction = list[dict[str, Any]]
 Outputs = dict[str, np.ndarray]
 
 

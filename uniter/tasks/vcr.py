@@ -16,8 +16,9 @@ from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.tasks.finetuning.model import UniterForTask
-from uniter.tasks.finetuning.predictions import Prediction, ranked, write_csv
+from uniter.tasks.finetuning.predictions import ranked, write_csv
 from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.task import Prediction
 
 CHOICES = 4
 PERSON_TOKENS = [f"[person_{k}]" for k in range(81)]

@@ -31,8 +31,8 @@ from uniter.tasks.finetuning.labels import (
     read_label_names,
 )
 from uniter.tasks.finetuning.model import UniterForTask, binary_losses
-from uniter.tasks.finetuning.predictions import Prediction, named, number_or_text
-from uniter.tasks.task import Result, Runner, TaskSettings
+from uniter.tasks.finetuning.predictions import named, number_or_text
+from uniter.tasks.task import Prediction, Result, Runner, TaskSettings
 
 logger = logging.getLogger(__name__)
 

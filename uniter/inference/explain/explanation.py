@@ -23,8 +23,7 @@ from uniter.inference.examples import as_list
 from uniter.inference.predictor import TOP, Predictor
 from uniter.inference.processor import Images
 from uniter.objectives import wra
-from uniter.tasks.finetuning.predictions import Prediction
-from uniter.tasks.task import example_batches
+from uniter.tasks.task import Prediction, example_batches
 
 FORMAT_VERSION = 1
 # POT's default stops short of the optimum on the largest problems.

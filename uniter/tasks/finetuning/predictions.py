@@ -10,9 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from uniter.files import atomic
-
-# What a model says about one example: its best answers, the best first.
-Prediction = list[dict[str, Any]]
+from uniter.tasks.task import Prediction
 
 
 def ranked(scores: Tensor, top: int) -> list[list[tuple[int, float]]]:

@@ -16,8 +16,7 @@ from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.model import UniterForTask
-from uniter.tasks.finetuning.predictions import Prediction
-from uniter.tasks.task import SWEEP_SEQUENCES, Result, Runner, Task
+from uniter.tasks.task import SWEEP_SEQUENCES, Prediction, Result, Runner, Task
 
 logger = logging.getLogger(__name__)
 

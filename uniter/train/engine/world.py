@@ -18,6 +18,7 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, InitProcessGroupKwargs, PartialState
+from accelerate.state import AcceleratorState
 from accelerate.utils import gather_object
 from torch import Tensor, nn
 from transformers.integrations import unset_hf_deepspeed_config
@@ -227,6 +228,8 @@ def _start_deepspeed(config: dict[str, Any], precision: Precision, on_cpu: bool)
     config["zero_force_ds_cpu_optimizer"] = False
     # This timer waits for the device twice in every step.
     config["timers"] = {"throughput": {"enabled": False}}
+    # Accelerate takes one DeepSpeed config per process, but a program may train, then evaluate.
+    AcceleratorState._reset_state()
     accelerator = Accelerator(
         deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=False),
         mixed_precision="no" if precision == "fp32" else precision,
