@@ -38,7 +38,7 @@ def _is_table(file: TextFile) -> bool:
     """Tell a table by its extension or, since some come as `captions.txt`, by its header."""
     if TABLE_SUFFIXES & {suffix.lower() for suffix in file.path.suffixes[-2:]}:
         return True
-    top = (line for _, line in islice(read_lines(*file), HEADER_WITHIN_LINES))
+    top = [line for _, line in islice(read_lines(*file), HEADER_WITHIN_LINES)]
     # "A logo, text, and a dog" is a sentence, while "image, caption" is a header.
     sentences = {line for line in top if re.search("[,;|] ", line) and re.search(r"\w \w", line)}
     headers = candidate_headers([line for line in top if line not in sentences])
