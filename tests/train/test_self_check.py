@@ -149,7 +149,7 @@ def test_a_verdict_is_cached_by_shape_but_a_crash_is_tried_again_later(run, chil
 
     child.verdicts["kernels"] = {"failure": "it was off"}
     for name in "later", "much later":
-        for file in tmp_path.glob("cache/**/verdicts.json"):
+        for file in tmp_path.glob("cache/**/*verdicts.json"):
             os.utime(file, (0, 0))
         assert "it was off" in run(name)["not_taken"]["kernels"]
     assert child.calls == 2
