@@ -70,7 +70,9 @@ def bench_kernels() -> dict[str, Any]:
     on_gpu = torch.cuda.is_available()
     work = Workload(torch.device("cuda" if on_gpu else "cpu"))
     fits = device_fits(work.device)
-    cases = CASES if fits else {"batched_ipot": partial(_transport, ipot, _one_at_a_time)}
+    cases: dict[str, Callable[[Workload], Case]] = (
+        CASES if fits else {"batched_ipot": partial(_transport, ipot, _one_at_a_time)}
+    )
     torch.manual_seed(0)
     return describe_machine(work.device) | {
         "triton_kernels": fits,
@@ -155,7 +157,8 @@ def _norm(work: Workload) -> Case:
     from uniter.ops.kernels.norm import dropout_add_norm
 
     def ours(*arguments: Any) -> Tensor:
-        return dropout_add_norm(*arguments[:-1], EPS, arguments[-1])
+        update, bias, residual, weight, shift, probability = arguments
+        return dropout_add_norm(update, bias, residual, weight, shift, EPS, probability)
 
     def plain(*arguments: Any) -> Tensor:
         update, bias, residual, weight, norm_bias, probability = arguments
@@ -214,7 +217,9 @@ def _adamw(work: Workload) -> Case:
 
     start, gradient = (LEARNING_RATE * work.normal(work.parameters).float() for _ in range(2))
     scalars = {"step": 0, "learning_rate": LEARNING_RATE, "grad_scale": 1, "overflow": 0}
-    options = ADAMW | {name: start.new_tensor(value) for name, value in scalars.items()}
+    options: dict[str, Any] = ADAMW | {
+        name: start.new_tensor(value) for name, value in scalars.items()
+    }
     master, copy = start.clone(), start.to(work.dtype)
     exp_avg, exp_avg_sq = torch.zeros_like(start), torch.zeros_like(start)
 

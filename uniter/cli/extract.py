@@ -69,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
     boxes = (
         SuppliedBoxes(arguments.boxes, columns, arguments.encoding)
         if arguments.boxes
-        else BoxRule(*arguments.num_boxes, arguments.threshold)
+        else BoxRule(arguments.num_boxes[0], arguments.num_boxes[1], arguments.threshold)
     )
     options = {name: getattr(arguments, name) for name in ("weights", "config", "image_size")}
     detector = build_detector(
@@ -77,13 +77,15 @@ def run(arguments: argparse.Namespace) -> None:
         runtime=Runtime(arguments.device, arguments.precision),
         **{name: value for name, value in options.items() if value is not None},
     )
+    part, num_parts = arguments.part
     summary = extract(
         arguments.images,
         arguments.out,
         detector,
         boxes,
         arguments.batch_size,
-        *arguments.part,
+        part,
+        num_parts,
         arguments.replace,
     )
     print(summary)

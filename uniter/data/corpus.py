@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from uniter.batch import Vectors, padded, ranges, starts_of
 from uniter.data.dataset import Arrays, Dataset
-from uniter.data.examples import VECTOR_PREFIX
+from uniter.data.example_data import ExampleData
+from uniter.data.examples import VECTOR_PREFIX, ExampleTable
 from uniter.data.tokens import TextEncoder
 from uniter.errors import UniterError
 
@@ -105,6 +106,12 @@ class Corpus:
         return np.unique(self.image_ids, return_inverse=True)[1]
 
     @property
+    def table(self) -> ExampleData:
+        """Return `data`, for the checks and accounts that only data on disk has."""
+        assert isinstance(self.data, ExampleData)
+        return self.data
+
+    @property
     def encoder(self) -> TextEncoder:
         assert self.data.encoder
         return self.data.encoder
@@ -166,7 +173,7 @@ def _arrange(data: Dataset, rows: np.ndarray, max_wordpieces: int) -> Arrays:
     }
 
 
-def vector_names(table: Dataset) -> list[str]:
+def vector_names(table: Dataset | ExampleTable) -> list[str]:
     return [c.removeprefix(VECTOR_PREFIX) for c in table.columns if c.startswith(VECTOR_PREFIX)]
 
 

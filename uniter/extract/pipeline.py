@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -133,9 +134,10 @@ def _manifest(detector: Detector, boxes: BoxRule | SuppliedBoxes) -> Manifest:
             f"This detector proposes only {detector.num_proposals} boxes, not {boxes.min_boxes}. "
             "Ask for fewer."
         )
+    settings: dict[str, Any] = asdict(boxes) if isinstance(boxes, BoxRule) else boxes.settings
     return Manifest(
         detector=detector.identity,
-        settings=asdict(boxes) if isinstance(boxes, BoxRule) else boxes.settings,
+        settings=settings,
         feature_size=detector.feature_size,
         num_classes=detector.num_classes,
     )

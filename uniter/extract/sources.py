@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from uniter.data.archives import by_key, damaged_archive, is_hidden, tar_members
 from uniter.errors import UniterError
@@ -87,7 +87,7 @@ def walk_folder[Name: (str, bytes)](
             continue
         # `entry.is_dir` would fail on a link to itself, which is only an unreadable file.
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-            yield from walk_folder(entry.path, (*skip, real))
+            yield from walk_folder(cast(Name, entry.path), (*skip, cast(Name, real)))
         else:
             yield entry
 

@@ -146,6 +146,7 @@ class Search:
         """Bring the index up to date with the collection."""
 
         def embed(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+            assert items
             for batch in self._batches(numbers):
                 yield from zip(batch, self._embed(items.side(batch)), strict=True)
 
@@ -287,6 +288,7 @@ class CaptionSearch(Search):
             collection = CaptionFile(collection, columns or {}, encoding)
         self._file = collection
         self._table: Table | None = None
+        self._contents: tuple[Items | None, list[str]] = None, []
         super().__init__(model, collection.path, index, **options)
 
     def _read(self) -> tuple[Items | None, list[str]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from uniter.batch import Layout
 from uniter.config import Probability
+from uniter.data.dataset import Dataset
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.fusion.base import Link
@@ -90,7 +91,7 @@ class Labelling(NamedLabels):
     label_column: ClassVar[str]
 
     @classmethod
-    def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
+    def find_labels(cls, settings: Any, data: Dataset, rows: np.ndarray) -> list[str]:
         key, spellings = cls.key_for(settings, data, rows), defaultdict[str, Counter[str]](Counter)
         labels, _ = flatten(data.column(cls.label_column, rows))
         for entry in pc.value_counts(labels).to_pylist():

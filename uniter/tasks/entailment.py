@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uniter.batch import Layout
-from uniter.data.dataset import RequiredColumns
-from uniter.data.example_data import ExampleData
+from uniter.data.dataset import Dataset, RequiredColumns
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
@@ -142,7 +141,7 @@ class Nlvr2(Classification):
     structure = ("variant",)
 
     @classmethod
-    def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
+    def find_labels(cls, settings: Any, data: Dataset, rows: np.ndarray) -> list[str]:
         return list(NLVR2_LABELS)
 
     def sequences(self, examples: np.ndarray) -> Sequences:
@@ -195,5 +194,5 @@ class SnliVe(Classification):
     title = "visual entailment"
 
     @classmethod
-    def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
+    def find_labels(cls, settings: Any, data: Dataset, rows: np.ndarray) -> list[str]:
         return list(SNLI_VE_LABELS)

@@ -96,7 +96,9 @@ class UniterForPreTraining(UniterPreTrainedModel):
             soft_labels: [B, N, num_region_classes]. With `masked_regions`, gives "mrc", "mrc_kl".
             itm_labels: [B], 1 where caption and image match, else 0. Gives "itm" and "wra".
         """
-        inputs = PaddedInputs.pack(self.config, *args, **kwargs, masked_regions=masked_regions)
+        inputs = PaddedInputs.pack(
+            self.config, *args, **kwargs | {"masked_regions": masked_regions}
+        )
         targets = _padded_targets(inputs, labels, soft_labels, itm_labels, self.config)
         if masked_regions is None:
             del targets["mrfr"]

@@ -17,6 +17,7 @@ from transformers import AutoModelForVisualQuestionAnswering
 
 from uniter.batch import ranges, starts_of
 from uniter.config import Location
+from uniter.data.dataset import Dataset
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.files import write_json
@@ -109,7 +110,7 @@ class Vqa(NamedLabels):
             )
 
     @classmethod
-    def key_for(cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray) -> Key:
+    def key_for(cls, settings: VqaSettings, data: Dataset, rows: np.ndarray) -> Key:
         return KEYS["official" if is_benchmark(data, rows) else settings.spelling or "official"]
 
     @classmethod
@@ -122,7 +123,7 @@ class Vqa(NamedLabels):
         return super().with_defaults(settings, data, rows, stored)
 
     @classmethod
-    def find_labels(cls, settings: VqaSettings, data: ExampleData, rows: np.ndarray) -> list[str]:
+    def find_labels(cls, settings: VqaSettings, data: Dataset, rows: np.ndarray) -> list[str]:
         """Return the answers that are often a question's best, in their commonest spellings."""
         if settings.answers:
             return read_label_names(settings.answers)
@@ -237,7 +238,7 @@ class Vqa(NamedLabels):
         return starts_of(np.array(counts)), np.array(counts), labels.astype(np.int64), values
 
 
-def is_benchmark(data: ExampleData, rows: np.ndarray) -> bool:
+def is_benchmark(data: Dataset, rows: np.ndarray) -> bool:
     """Tell whether these are the questions of VQA or VizWiz, or the original's ready targets."""
     if "answer_scores" in data.columns:
         return True
@@ -262,7 +263,7 @@ def _is_official(id_: str, images: list[str], answers: list[str] | None, kind: s
 
 
 def _scored_answers(
-    data: ExampleData, rows: np.ndarray, key: Key
+    data: Dataset, rows: np.ndarray, key: Key
 ) -> Iterator[tuple[list[str], dict[str, float]]]:
     columns = [data.column(name, rows) for name in ("answers", "answer_scores")]
     for start in range(0, len(rows), ROWS_PER_CHUNK):

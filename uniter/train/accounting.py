@@ -57,7 +57,7 @@ def account_for_run(
         uses = {TRAINING: data_set.train.rows}
         uses |= {VALIDATION: data_set.validation.rows} if data_set.validation else {}
         note = _unseen(plan.steps_on(data_set) * config.examples_per_step, len(data_set.train))
-        accounts.append(RowAccount.of(data_set.train.data, uses, NOT_IN_RUN, note))
+        accounts.append(RowAccount.of(data_set.train.table, uses, NOT_IN_RUN, note))
     return accounts
 
 
@@ -68,7 +68,7 @@ def account_for_evaluation(task: Task, data: ExampleData) -> RowAccount:
 
 def _account_for_finetuning(config: TrainConfig, plan: FinetuningPlan) -> RowAccount:
     [settings] = config.data_by_name.values()
-    data, unlabelled = plan.train.corpus.data, "not used: they have no label"
+    data, unlabelled = plan.train.corpus.table, "not used: they have no label"
     uses = _uses(plan.train, TRAINING, unlabelled)
     uses[f"{unlabelled} to train on"] = data.rows(settings.train_split)
     if plan.validation and settings.validation_split:

@@ -76,7 +76,8 @@ class Shards[Place: (Path, Url)](ABC):
         """Yield each shard's index, and the shard's size or None if it is missing."""
 
     def _join_indexes(self) -> pa.Table:
-        indexes, problems = [], dict[Path | Url, str]()
+        indexes: list[pa.Table] = []
+        problems: dict[Path | Url, str] = {}
         for shard, (file, size) in zip(self.paths, self._index_files(), strict=True):
             try:
                 indexes.append(index := read_parquet(file))

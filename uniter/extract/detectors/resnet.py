@@ -98,7 +98,7 @@ class Detectron2ImageNet(ResNetDetector):
     num_proposals = 101  # DETR's queries and the whole image
 
     @cached_property
-    def proposer(self) -> Proposer:
+    def proposer(self) -> Proposer:  # type: ignore[override]
         """Load DETR on first use, since supplied boxes do without it."""
         from uniter.extract.detectors.detr import Detr
 

@@ -219,8 +219,10 @@ def _find_words(
         if not fitting:
             raise UniterError("This task rewrites its texts, so their words cannot be traced.")
         text = min(fitting, key=lambda candidate: len(pieces[candidate]))
-        for row, (is_first, *span) in zip(rows, encoder.spans(text, keep_masks), strict=False):
-            spans.append((row, is_first, *(len(whole) + edge for edge in span)))
+        for row, (is_first, start, stop) in zip(
+            rows, encoder.spans(text, keep_masks), strict=False
+        ):
+            spans.append((row, is_first, len(whole) + start, len(whole) + stop))
         whole += text + " "
 
     joined = {place for match in JOINER.finditer(whole) for place in match.span()}

@@ -13,6 +13,7 @@ import pyarrow as pa
 import torch
 
 from uniter.batch import ranges, starts_of
+from uniter.data.dataset import Dataset
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
 from uniter.files import read_json
@@ -46,12 +47,12 @@ class NamedLabels(DownstreamTask):
     Settings: ClassVar[type[TaskSettings]] = LabelSettings
 
     @classmethod
-    def find_labels(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> list[str]:
+    def find_labels(cls, settings: Any, data: Dataset, rows: np.ndarray) -> list[str]:
         """Return the labels that a new head would get for these rows."""
         raise NotImplementedError
 
     @classmethod
-    def key_for(cls, settings: Any, data: ExampleData, rows: np.ndarray) -> Key:
+    def key_for(cls, settings: Any, data: Dataset, rows: np.ndarray) -> Key:
         """Return the function that maps all spellings of one label to the same text."""
         return label_key if getattr(settings, "spelling", None) == "careful" else str
 

@@ -40,7 +40,7 @@ def check_tokenizer(parts: ModelParts) -> Iterator[Finding]:
 def check_texts(corpus: Corpus, split: str, vocab_size: int) -> Iterator[Finding]:
     """Find the texts that the model cannot read, or reads only in part."""
     wordpieces = corpus.data.wordpieces
-    flag = partial(flag_examples, corpus.data, corpus.rows, split)
+    flag = partial(flag_examples, corpus.table, corpus.rows, split)
     yield from flag(
         wordpieces.count(wordpieces.ids >= vocab_size)[corpus.rows] > 0,
         "fault",
@@ -65,7 +65,7 @@ def check_words(corpus: Corpus, split: str) -> Iterator[Finding]:
         what = "a text in which most words are unknown to the tokenizer"
         remedy = "The model reads each as [UNK]. Start from a BERT of the texts' language."
         yield from flag_examples(
-            corpus.data, corpus.rows, split, is_unknown, "warning", "unknown-words", what, remedy
+            corpus.table, corpus.rows, split, is_unknown, "warning", "unknown-words", what, remedy
         )
 
 
