@@ -77,14 +77,14 @@ def run(arguments: argparse.Namespace) -> None:
         runtime=Runtime(arguments.device, arguments.precision),
         **{name: value for name, value in options.items() if value is not None},
     )
-    part, num_parts = arguments.part
+    part_number, num_parts = arguments.part
     summary = extract(
         arguments.images,
         arguments.out,
         detector,
         boxes,
         arguments.batch_size,
-        part,
+        part_number,
         num_parts,
         arguments.replace,
     )
