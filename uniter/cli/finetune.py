@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from uniter.cli.pretrain import add_arguments
-from uniter.config import find_config
 from uniter.errors import UniterError
 
 __all__ = ["add_arguments", "run"]
@@ -16,6 +15,8 @@ logger = logging.getLogger(__name__)
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from uniter.config import find_config
+
     find_config("finetune", arguments.config)  # before the seconds that torch takes to import
     from uniter.train.config import FinetuneConfig
     from uniter.train.config_file import load_config
