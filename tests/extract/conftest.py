@@ -1,10 +1,12 @@
 import io
 import subprocess
 from pathlib import Path
+from string import ascii_lowercase
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from PIL import Image
 from safetensors.torch import save_file
 from torchvision.models import resnet50
@@ -58,6 +60,60 @@ def resnet_weights(tmp_path_factory):
 @pytest.fixture(scope="session")
 def grid(resnet_weights, fp32):
     return build_detector("grid", weights=resnet_weights, image_size=64, runtime=fp32)
+
+
+@pytest.fixture(scope="session")
+def save_text_model(tmp_path_factory):
+    """Save a model with a tokenizer that knows the lower-case letters."""
+
+    def save(model):
+        folder = tmp_path_factory.mktemp("model")
+        pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *ascii_lowercase]
+        pieces += [f"##{letter}" for letter in ascii_lowercase]
+        vocabulary = {piece: number for number, piece in enumerate(pieces)}
+        transformers.BertTokenizer(vocabulary, do_lower_case=False).save_pretrained(folder)
+        model.save_pretrained(folder)
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def siglip_model():
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 2}
+    sizes["num_hidden_layers"] = 1
+    config = transformers.SiglipConfig(
+        text_config=sizes | {"vocab_size": 57},
+        vision_config=sizes | {"image_size": 48, "patch_size": 8},
+    )
+    model = transformers.SiglipModel(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += 0.1 * torch.randn_like(parameter)  # or every bias would be 0
+    return model
+
+
+@pytest.fixture(scope="session")
+def siglip_weights(siglip_model, save_text_model):
+    return save_text_model(siglip_model)
+
+
+@pytest.fixture(scope="session")
+def siglip(siglip_weights, fp32):
+    return build_detector("siglip", weights=siglip_weights, runtime=fp32)
+
+
+@pytest.fixture(scope="session")
+def detr_weights(tmp_path_factory):
+    torch.manual_seed(0)
+    backbone = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "out_features": ["stage4"]}
+    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 12}
+    config = transformers.DetrConfig.from_dict(
+        sizes | {"backbone_config": {"model_type": "resnet", **backbone}}
+    )
+    folder = tmp_path_factory.mktemp("detr")
+    transformers.DetrForObjectDetection(config).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -34,20 +34,17 @@ def dino(tmp_path, fp32):
 
 
 @pytest.fixture
-def detr(tmp_path, fp32):
-    backbone = {"hidden_sizes": [8] * 4, "depths": [1] * 4, "out_features": ["stage4"]}
-    sizes = {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "num_queries": 12}
-    config = transformers.DetrConfig.from_dict(
-        sizes | {"backbone_config": {"model_type": "resnet", **backbone}}
-    )
-    transformers.DetrForObjectDetection(config).save_pretrained(tmp_path)
-    return build_detector("detr", weights=tmp_path, image_size=64, runtime=fp32)
+def detr(detr_weights, fp32):
+    return build_detector("detr", weights=detr_weights, image_size=64, runtime=fp32)
 
 
-@pytest.mark.parametrize(("name", "counting"), [("grid", []), ("dino", []), ("detr", ["tolist"])])
+@pytest.mark.parametrize(
+    ("name", "counting"), [("grid", []), ("dino", []), ("siglip", []), ("detr", ["tolist"])]
+)
 def test_a_batch_leaves_the_device_in_one_transfer(name, counting, picture, request):
     detector = request.getfixturevalue(name)
     images = [detector.resize(picture(seed)) for seed in range(3)]
+    detector(images, BoxRule())  # SigLIP embeds its classes on first use
     with Waits() as detecting:
         detected = detector(images, BoxRule())
     with Waits() as describing:

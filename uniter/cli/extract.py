@@ -15,11 +15,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("detector").add_argument
     add(
         "--detector",
-        default="detr",
         metavar="NAME",
-        help="detr (the default), grid, dino, detectron2, detectron2-imagenet or visual-genome",
+        help="siglip, detr, grid, dino, detectron2, detectron2-imagenet or visual-genome "
+        "(default: the store's own, or siglip for a new one)",
     )
-    add("--weights", metavar="FILE", help=".pth, .pkl or .safetensors, or a hub id")
+    add("--proposer", metavar="NAME", help="finds boxes: grid, detr, detectron2 or visual-genome")
+    add("--describer", metavar="HUB_ID", help="describes them: any timm or transformers backbone")
+    add("--vocabulary", type=Path, metavar="FILE", help="for SigLIP's soft labels: a class a line")
+    add("--weights", metavar="FILE", help="the detector's or proposer's: a file or a hub id")
     add("--config", metavar="YAML", help="for detectron2: a file, or a name in its model zoo")
     add("--image-size", type=int, metavar="PIXELS", help="the short side that images are scaled to")
 
@@ -63,7 +66,8 @@ def part(text: str) -> tuple[int, int]:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from uniter.extract import BoxRule, Runtime, SuppliedBoxes, build_detector, extract
+    from uniter.extract import BoxRule, Runtime, SuppliedBoxes, extract
+    from uniter.extract.detectors import choose_detector
 
     columns = dict(column.partition("=")[::2] for column in arguments.column)
     boxes = (
@@ -71,8 +75,10 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.boxes
         else BoxRule(arguments.num_boxes[0], arguments.num_boxes[1], arguments.threshold)
     )
-    options = {name: getattr(arguments, name) for name in ("weights", "config", "image_size")}
-    detector = build_detector(
+    names = ("proposer", "describer", "weights", "config", "image_size", "vocabulary")
+    options = {name: getattr(arguments, name) for name in names}
+    detector = choose_detector(
+        arguments.out,
         arguments.detector,
         runtime=Runtime(arguments.device, arguments.precision),
         **{name: value for name, value in options.items() if value is not None},

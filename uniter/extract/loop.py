@@ -37,6 +37,7 @@ def find_regions[Item](
     boxes: BoxRule | Callable[[Item, int, int], np.ndarray],
     batch_size: int = BATCH_SIZE,
     on_error: Callable[[Item, Exception], None] | None = None,
+    soft_labels: bool = False,
 ) -> Iterator[tuple[Item, Regions]]:
     """Yield each item with the regions of its photo, in no fixed order and in bounded memory.
 
@@ -47,7 +48,9 @@ def find_regions[Item](
             photo's width and height, and returns normalised boxes [n, 4].
         on_error: takes an item whose photo or boxes are unusable, which is then skipped.
             Without it, the error is raised.
+        soft_labels: whether they are needed. Only pretraining reads them.
     """
+    detector = detector if soft_labels else detector.without_soft_labels()
     rule = boxes if isinstance(boxes, BoxRule) else None
 
     def load(item: Item) -> Resized:

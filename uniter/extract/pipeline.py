@@ -14,7 +14,7 @@ from uniter.data.store import FeatureStore, Manifest, StoreWriter
 from uniter.errors import UniterError
 from uniter.extract.box_rule import BoxRule
 from uniter.extract.changed_photos import PhotoReader, find_changed
-from uniter.extract.detectors import Detector, build_detector
+from uniter.extract.detectors import Detector, choose_detector
 from uniter.extract.loop import BATCH_SIZE, find_regions
 from uniter.extract.sources import SourceFile, open_images
 from uniter.extract.supplied_boxes import SuppliedBoxes
@@ -54,7 +54,7 @@ class Summary:
 def extract(
     images: Path | str | Sequence[Path | str],
     out: Path | str,
-    detector: Detector | str = "detr",
+    detector: Detector | str | None = None,
     boxes: BoxRule | SuppliedBoxes | None = None,
     batch_size: int = BATCH_SIZE,
     part: int = 0,
@@ -65,6 +65,7 @@ def extract(
 
     Args:
         images: folders, zips or tar shards.
+        detector: by default the store's own, or `siglip` for a new store.
         boxes: by default, UNITER's rule of 10 to 100 boxes.
         part: which of `num_parts` equal shares of the images to take, counting from 0.
         replace: whether to extract anew a photo that differs from the one stored under its name.
@@ -85,7 +86,8 @@ def extract(
         with_boxes = set(all_keys) if isinstance(boxes, BoxRule) else boxes.match(all_keys)
         if isinstance(boxes, SuppliedBoxes):
             boxes.check_sample(files)
-        detector = build_detector(detector) if isinstance(detector, str) else detector
+        if detector is None or isinstance(detector, str):
+            detector = choose_detector(out, detector)
         rule_or_boxes = boxes if isinstance(boxes, BoxRule) else boxes.normalised
         detect = partial(find_regions, detector, boxes=rule_or_boxes, batch_size=batch_size)
         start, end = (len(files) * number // num_parts for number in (part, part + 1))
@@ -107,7 +109,7 @@ def extract(
                 progress.update()
 
             with tqdm(desc="Extracting", total=len(to_do), unit=" images") as progress:
-                for key, regions in detect(to_do, reader.read, on_error=skip):
+                for key, regions in detect(to_do, reader.read, on_error=skip, soft_labels=True):
                     writer.add(key, regions, reader.photos.pop(key))
                     summary.extracted += 1
                     progress.update()
@@ -132,7 +134,7 @@ def _manifest(detector: Detector, boxes: BoxRule | SuppliedBoxes) -> Manifest:
     if isinstance(boxes, BoxRule) and boxes.min_boxes > detector.num_proposals:
         raise UniterError(
             f"This detector proposes only {detector.num_proposals} boxes, not {boxes.min_boxes}. "
-            "Ask for fewer."
+            "Ask for fewer, or choose another, as with --proposer detr."
         )
     settings: dict[str, Any] = asdict(boxes) if isinstance(boxes, BoxRule) else boxes.settings
     return Manifest(

@@ -7,12 +7,15 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, ValidationError
 
+from uniter.data.store.format import MANIFEST, Manifest
 from uniter.errors import UniterError
-from uniter.extract.detectors.base import MAX_IMAGE_SIZE, Detector, Runtime
-from uniter.extract.detectors.weights import HUB_ID, READERS
+from uniter.extract.detectors.base import MAX_IMAGE_SIZE, Detector, Runtime, check_image_size
+from uniter.extract.detectors.weights import name_weights, read_config
 
 # Imported on demand, because transformers is slow to import.
 DETECTORS = {
+    "siglip": "siglip:Siglip",
+    "backbone": "backbone:Backbone",
     "detr": "detr:Detr",
     "grid": "resnet:Grid",
     "dino": "dino:Dino",
@@ -20,12 +23,15 @@ DETECTORS = {
     "detectron2-imagenet": "resnet:Detectron2ImageNet",
     "visual-genome": "rcnn:VisualGenome",
 }
+DEFAULT_DETECTOR = "siglip"
 
 
 def build_detector(name: str, **options: Any) -> Detector:
     """Build a detector by name. `build_detector(**manifest.detector)` gives a store's."""
     if name not in DETECTORS:
         raise UniterError(f"There is no detector {name!r}. Choose from {', '.join(DETECTORS)}.")
+    if options.get("image_size") is not None:
+        check_image_size(options["image_size"])  # before anything takes its seconds to load
     detector_class = pkgutil.resolve_name(f"{__name__}.{DETECTORS[name]}")
     try:
         inspect.signature(detector_class).bind(**options)
@@ -35,7 +41,7 @@ def build_detector(name: str, **options: Any) -> Detector:
 
 
 class Identity(BaseModel):
-    """A detector's entry in a saved model's config. `config` holds values, never a path."""
+    """A detector's entry in a saved model's config. Only `weights` could be a path."""
 
     model_config = ConfigDict(extra="forbid", strict=True)
 
@@ -43,14 +49,23 @@ class Identity(BaseModel):
     weights: str
     image_size: Annotated[int, Field(le=MAX_IMAGE_SIZE)]
     config: dict[str, JsonValue] | None = None
+    vocabulary: list[str] | None = None
+    proposer: "ProposerIdentity | None" = None
+
+
+class ProposerIdentity(Identity):
+    proposer: None = None
 
 
 def rebuild_detector(
-    identity: dict[str, Any] | None, weights: Path | str | None, runtime: Runtime
+    identity: dict[str, Any] | None,
+    weights: Path | str | None,
+    runtime: Runtime | None,
+    **options: Any,
 ) -> Detector:
     """Build the detector that a saved model names, with `weights` if the user has named some.
 
-    `identity` comes from outside, so it may open no file.
+    `identity` comes from outside, so it may open no file. The user's `options` override it.
     """
     ready = "give ready features (--features STORE, or Regions)"
     original = "--detector visual-genome --weights FILE"
@@ -73,20 +88,37 @@ def rebuild_detector(
             f"This model's detector has a bad {problem['loc'][0]!r} "
             f"({problem['msg']}, and is {problem['input']!r}). Restore its config, or {ready}."
         ) from error
-    if weights is None and not _is_safe(saved):
-        raise UniterError(
-            f"This model's detector has the weights {saved.weights!r}, which uniter loads only if "
-            "you name them. Give their file or hub id with --weights (in Python, weights=...)."
-        )
-    options = saved.model_dump(exclude_none=True)
-    options["weights"] = weights or saved.weights
-    return build_detector(**options, runtime=runtime)
+    fields = saved.model_dump(exclude_none=True)
+    name_weights([fields, fields["proposer"]] if saved.proposer else [fields], weights)
+    return build_detector(**fields | options, runtime=runtime)
 
 
-def _is_safe(saved: Identity) -> bool:
-    """Tell whether the weights are a hub id that can be loaded without asking the user."""
-    path = Path(saved.weights)
-    is_hub_id = HUB_ID.fullmatch(saved.weights) and path.suffix not in READERS and not path.exists()
-    # Of a hub id, only safetensors are read, but transformers' configs can name code to load.
-    has_config = saved.name in ("detr", "dino")
-    return bool(is_hub_id) and (not has_config or saved.weights.startswith("facebook/"))
+def choose_detector(
+    store: Path | str,
+    name: str | None = None,
+    proposer: str | None = None,
+    describer: Path | str | None = None,
+    runtime: Runtime | None = None,
+    **options: Any,
+) -> Detector:
+    """Build the detector that `uniter extract` is asked for, or else the store's or the default.
+
+    With a proposer or a describer, the options `weights` and `config` are the proposer's.
+    """
+    if proposer or describer:
+        if name:
+            raise UniterError("Give either --detector, or --proposer and --describer.")
+        theirs = {key: options.pop(key) for key in ("weights", "config") if key in options}
+        options["proposer"] = {"name": proposer or "grid", **theirs}
+        if describer:
+            options["weights"] = describer
+            name = "siglip" if read_config(describer).get("model_type") == "siglip" else "backbone"
+    elif not name and Path(store, MANIFEST).exists():
+        identity = Manifest.read(Path(store)).detector
+        if str(identity.get("name")) not in DETECTORS:
+            raise UniterError(
+                f"{store} holds features from {identity.get('name')!r}, which uniter does not "
+                "run. Give another output folder."
+            )
+        return rebuild_detector(identity, options.pop("weights", None), runtime, **options)
+    return build_detector(name or DEFAULT_DETECTOR, runtime=runtime, **options)

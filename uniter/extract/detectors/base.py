@@ -62,6 +62,7 @@ class Resized(NamedTuple):
     pixels: Tensor  # [h, w, 3], RGB in uint8
     width: int
     height: int
+    square: Tensor | None = None  # for a `Describer`, whose proposer may need `pixels`
 
 
 class Detections(NamedTuple):
@@ -141,6 +142,10 @@ class Detector(ABC):
     @abstractmethod
     def describe(self, pixels: Tensor, boxes: Sequence[Tensor]) -> list[Detections]:
         """Describe each image's normalised `boxes` [n, 4], in order and with confidence 1."""
+
+    def without_soft_labels(self) -> Self:
+        """Return a detector with the same features, which may leave out costly soft labels."""
+        return self
 
     def resize(self, image: Image.Image) -> Resized:
         """Scale an image from `decode_image` so that its short side is `image_size`."""

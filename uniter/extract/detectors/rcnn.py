@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from uniter.extract.box_rule import BoxRule, nms_confidences
-from uniter.extract.detectors.base import Detections, PretrainedDetector, Runtime, check_image_size
+from uniter.extract.detectors.base import Detections, PretrainedDetector, Runtime
 from uniter.extract.detectors.child_process import ChildProcess
 from uniter.extract.detectors.weights import matching_weights, read_weights
 
@@ -98,8 +98,6 @@ class FasterRcnn(PretrainedDetector):
         image_size: int | None = None,
         runtime: Runtime | None = None,
     ) -> None:
-        if image_size is not None:
-            check_image_size(image_size)  # before the child takes its seconds to start
         self.rcnn = Rcnn(config)
         self.default_image_size = self.rcnn.short_side
         self.num_proposals = self.rcnn.num_proposals

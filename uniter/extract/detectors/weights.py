@@ -2,7 +2,8 @@
 
 import pickle
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,13 @@ from huggingface_hub import hf_hub_download
 from torch import Tensor, nn
 
 from uniter.errors import UniterError
-from uniter.files import sha256
+from uniter.files import read_json, sha256
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-HUB_FILE = "model.safetensors"
+HUB_FILE, CONFIG_FILE = "model.safetensors", "config.json"
+# Of a hub id, these networks read a config too, and transformers' configs can name code to load.
+WITH_CONFIG = ("detr", "dino", "siglip", "backbone", "sentence")
+TRUSTED = ("facebook/", "google/", "microsoft/", "openai/", "sentence-transformers/", "timm/")
 
 
 class _NumpyUnpickler(pickle.Unpickler):
@@ -63,6 +67,31 @@ def identify(source: Path | str) -> str:
     return f"sha256:{sha256(path)}" if (path := _local_file(source)) else str(source)
 
 
+def name_weights(identities: Sequence[dict[str, Any]], weights: Path | str | None) -> None:
+    """Put the user's `weights` into saved identities, which may open no file on their own word.
+
+    Two identities that both need naming take two weights, with a comma between them.
+    """
+    unsafe = [identity for identity in identities if not _is_safe(identity)]
+    named = str(weights).split(",", max(len(unsafe) - 1, 0)) if weights else []
+    if len(named) < len(unsafe):
+        order = ", in this order and with a comma between" * (len(unsafe) > 1)
+        listed = " and ".join(f"{part['name']} weights {part['weights']!r}" for part in unsafe)
+        raise UniterError(
+            f"This needs the {listed}, which uniter loads only if you name them. "
+            f"Give their file or hub id with --weights (in Python, weights=...){order}."
+        )
+    for identity, source in zip(unsafe or identities, named, strict=False):
+        identity["weights"] = source
+
+
+def _is_safe(identity: dict[str, Any]) -> bool:
+    """Tell whether the weights are a hub id that can be loaded without asking the user."""
+    path = Path(source := identity["weights"])
+    is_hub_id = HUB_ID.fullmatch(source) and path.suffix not in READERS and not path.exists()
+    return bool(is_hub_id) and (identity["name"] not in WITH_CONFIG or source.startswith(TRUSTED))
+
+
 def _local_file(source: Path | str) -> Path | None:
     path = Path(source) / HUB_FILE if Path(source).is_dir() else Path(source)
     if path.suffix in READERS and path.is_file():
@@ -74,11 +103,22 @@ def _local_file(source: Path | str) -> Path | None:
     return None
 
 
-def _download(hub_id: str) -> Path:
+def _download(hub_id: str, name: str = HUB_FILE) -> Path:
     try:
-        return Path(hf_hub_download(hub_id, HUB_FILE))
+        return Path(hf_hub_download(hub_id, name))
     except OSError as error:
-        raise UniterError(f"Cannot download {HUB_FILE} of {hub_id}. {error}") from error
+        raise UniterError(f"Cannot download {name} of {hub_id}. {error}") from error
+
+
+def read_config(source: Path | str) -> dict[str, Any]:
+    """Read the config of a saved folder or a hub id."""
+    path = Path(source, CONFIG_FILE) if _local_file(source) else _download(str(source), CONFIG_FILE)
+    if not path.is_file() or not isinstance(config := read_json(path), dict):
+        raise UniterError(
+            f"Found no config at {path}. Give a hub id, or a folder with {CONFIG_FILE} and "
+            f"{HUB_FILE}."
+        )
+    return config
 
 
 def read_weights(source: Path | str) -> dict[str, Tensor]:
@@ -110,6 +150,43 @@ def load_pretrained(model_class: Any, source: Path | str, name: str, **options: 
             f"{misfits[0]}. Give the weights of {name}."
         )
     return network
+
+
+def load_tower(model_class: Any, config: Any, source: Path | str) -> Any:
+    """Load one whole network of transformers from weights that may hold heads or others too."""
+    from uniter.model.loading import without_load_report
+
+    config._attn_implementation = None  # It could name a kernel to download.
+    options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
+    with without_load_report():
+        network, report = model_class.from_pretrained(
+            None, config=config, state_dict=read_weights(source), **options
+        )
+    # No pooler is used, and classifiers are saved without one.
+    parts = {name.partition(".")[0] for name in network.state_dict()} - {"pooler"}
+    misshapen = [name for name, *_ in report["mismatched_keys"]]
+    if misfits := sorted(
+        name
+        for name in (*report["missing_keys"], *report["unexpected_keys"], *misshapen)
+        if name.removeprefix(f"{network.base_model_prefix}.").partition(".")[0] in parts
+    ):
+        raise UniterError(
+            f"{len(misfits)} tensors of {source} are missing, unexpected or of another shape, such "
+            f"as {misfits[0]}. Check that its weights belong to its config."
+        )
+    return network.eval()
+
+
+@contextmanager
+def using(source: Path | str, role: str) -> Iterator[None]:
+    """Explain a failure to build a model, which in timm and transformers can have any type."""
+    try:
+        yield
+    except UniterError:
+        raise
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise UniterError(f"Cannot use {source} as {role} ({reason}). Give another.") from error
 
 
 def load_weights(network: nn.Module, weights: Mapping[str, Tensor], source: object) -> None:
