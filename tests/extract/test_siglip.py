@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from transformers import AutoTokenizer, SiglipImageProcessorPil
 
 from uniter.cli.main import main
-from uniter.data.store import FeatureStore, Manifest
+from uniter.data.store import FeatureStore, Manifest, Regions
 from uniter.errors import UniterError
-from uniter.extract import BoxRule, build_detector, extract
+from uniter.extract import BoxRule, Runtime, build_detector, extract
 from uniter.extract.detectors import rebuild_detector
+from uniter.extract.detectors.describer import _whole_image_first
 from uniter.extract.loop import find_regions
 from uniter.extract.text_vectors import TextEmbedder, text_tower_of
 
@@ -55,6 +56,15 @@ def test_a_patch_counts_as_far_as_it_is_covered(
     (regions,) = siglip([siglip.resize(picture(0))], [np.array([box])])
     expected = siglip_model.vision_model.head(outputs(picture(0)).last_hidden_state[:, patches])
     np.testing.assert_allclose(regions.features, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bf16_features_are_close_to_fp32(device, siglip, siglip_weights, picture):
+    options = {"weights": siglip_weights, "vocabulary": ["up", "down"]}
+    fast = build_detector("siglip", **options, runtime=Runtime(device, "bf16"))
+    images = [siglip.resize(picture(0))]
+    plain, rounded = (detector(images, BoxRule())[0].features for detector in (siglip, fast))
+    assert 0 < np.linalg.norm(rounded - plain) < 0.05 * np.linalg.norm(plain)
 
 
 def test_soft_labels_classify_over_the_vocabulary(command, siglip_model, siglip_weights, tmp_path):
@@ -118,6 +128,15 @@ def test_detr_proposes_and_the_identity_rebuilds_both(
     assert np.array_equal(regions.boxes, proposed.boxes)
     assert np.array_equal(regions.confidences, proposed.confidences)
     assert np.array_equal(regions.features, described.features)
+
+
+def test_the_whole_image_takes_the_place_of_the_last_box_allowed():
+    boxes = np.array([[0, 0, 0.5, 1], [0.5, 0, 1, 1]])
+    proposed = Regions(boxes, boxes, np.array([0.75, 0.5]))
+    for count in (1, 2, 3):
+        kept, confidences = _whole_image_first(proposed, BoxRule(1, count))
+        assert kept.tolist() == [[0, 0, 1, 1], *boxes.tolist()][:count]
+        assert confidences.tolist() == [1, 0.75, 0.5][:count]
 
 
 @pytest.mark.detectron2

@@ -66,7 +66,7 @@ def test_only_new_or_damaged_texts_are_embedded(sentence, encoded, tmp_path):
     assert "_network" not in vars(embedder)
     embedder.embed(WORDS[3:7])
     assert encoded == WORDS[:7]
-    for damaged in (piece.read_bytes()[:-1] + b"?", b"?"):
+    for damaged in (piece.read_bytes()[:-4] + bytes(4), b"?"):
         piece.write_bytes(damaged)
         assert np.array_equal(embedder.embed(WORDS[:5]), first)
     assert encoded == WORDS[:7] + WORDS[:5] * 2

@@ -143,13 +143,9 @@ class TextEmbedder:
 
     @cached_property
     def _network(self) -> Any:
-        with using(self._weights, "a text encoder"):
-            model_class = (
-                transformers.SiglipTextModel
-                if self._is_siglip
-                else transformers.MODEL_MAPPING[type(self._config)]
-            )
-            return load_tower(model_class, self._config, self._weights).to(self.runtime.device)
+        config, classes = self._config, transformers.MODEL_MAPPING
+        model_class = transformers.SiglipTextModel if self._is_siglip else classes[type(config)]
+        return load_tower(model_class, config, self._weights).to(self.runtime.device)
 
 
 def rebuild_embedder(
@@ -169,13 +165,15 @@ def text_tower_of(detector_identity: dict[str, Any] | None) -> dict[str, Any] | 
 
 
 def read_siglip_config(source: Path | str) -> Any:
+    from uniter.model.loading import without_load_report  # transformers' models are slow to import
+
     fields = read_config(source)
     if (kind := fields.get("model_type")) != "siglip":
         raise UniterError(
             f"{source} is a model of type {kind!r}, not 'siglip'. Give SigLIP's weights, or name "
             "another --detector or --describer."
         )
-    with using(source, "SigLIP"):
+    with using(source, "SigLIP"), without_load_report():  # Even its defaults draw warnings.
         return transformers.SiglipConfig.from_dict(fields)
 
 

@@ -14,14 +14,14 @@ from uniter.extract.detectors.weights import name_weights, read_config
 
 # Imported on demand, because transformers is slow to import.
 DETECTORS = {
-    "siglip": "siglip:Siglip",
-    "backbone": "backbone:Backbone",
     "detr": "detr:Detr",
     "grid": "resnet:Grid",
     "dino": "dino:Dino",
     "detectron2": "rcnn:FasterRcnn",
     "detectron2-imagenet": "resnet:Detectron2ImageNet",
     "visual-genome": "rcnn:VisualGenome",
+    "siglip": "siglip:Siglip",
+    "backbone": "backbone:Backbone",
 }
 DEFAULT_DETECTOR = "siglip"
 

@@ -38,7 +38,7 @@ MODEL_TYPES = {
     *modeling_auto.MODEL_FOR_BACKBONE_MAPPING_NAMES,
     "clip_vision_model",
     "siglip_vision_model",
-} - {"imagegpt", "perceiver", "timm_backbone", "timm_wrapper"}
+} - {"imagegpt", "perceiver", "siglip2", "timm_backbone", "timm_wrapper"}
 PROCESSOR_FILES = "*processor_config.json"
 
 
@@ -130,8 +130,8 @@ class _Transformers(nn.Module):
         super().__init__()
         if (model_type := fields.get("model_type")) not in MODEL_TYPES:
             raise UniterError(
-                f"{source} is a model of type {model_type!r}, which is no image backbone. Give a "
-                "convolutional network or a ViT, such as timm/resnet50.a1_in1k."
+                f"{source} is a model of type {model_type!r}, which is no image backbone that "
+                "uniter runs. Give a convolutional network or a ViT, such as timm/resnet50.a1_in1k."
             )
         config = CONFIG_MAPPING[model_type].from_dict(fields)
         config = getattr(config, "vision_config", config)

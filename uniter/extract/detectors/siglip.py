@@ -22,7 +22,7 @@ from uniter.extract.text_vectors import TextEmbedder, read_siglip_config
 # An identity records none of these three, so changing one would spoil the stores that exist.
 VOCABULARY = Path(__file__).with_name("vocabulary.txt")
 PROMPT = "a photo of {}."
-TEMPERATURE = 0.01
+TEMPERATURE = 0.01  # near the model's own. At twice this, labels are almost flat.
 MAX_CLASSES = 10_000
 # Of the image's side. Even a box without area then covers some patch.
 MIN_BOX_SIDE = 1e-4

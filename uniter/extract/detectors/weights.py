@@ -156,11 +156,12 @@ def load_tower(model_class: Any, config: Any, source: Path | str) -> Any:
     """Load one whole network of transformers from weights that may hold heads or others too."""
     from uniter.model.loading import without_load_report
 
+    weights = read_weights(source)  # first, so that a download shows its progress
     config._attn_implementation = None  # It could name a kernel to download.
     options = {"dtype": torch.float32, "output_loading_info": True, "ignore_mismatched_sizes": True}
-    with without_load_report():
+    with using(source, f"a {model_class.__name__}"), without_load_report():
         network, report = model_class.from_pretrained(
-            None, config=config, state_dict=read_weights(source), **options
+            None, config=config, state_dict=weights, **options
         )
     # No pooler is used, and classifiers are saved without one.
     parts = {name.partition(".")[0] for name in network.state_dict()} - {"pooler"}
