@@ -1,4 +1,4 @@
-"""Stored weights and their config: ours, a BERT's or the original's, before any model is built."""
+"""Stored weights and their config: ours, a text encoder's or the original's, with no model."""
 
 import logging
 import os
@@ -17,6 +17,7 @@ from transformers.utils import cached_file
 from uniter.errors import UniterError
 from uniter.files import check_format_version, read_json, sha256
 from uniter.model.config import FORMAT_VERSION, UniterConfig
+from uniter.model.text_encoders import bert_fields, bert_weights, renamed
 
 logger = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class Checkpoint:
         source: the folder, hub id or file, for messages.
         tensors: the weights under our names, with tied weights once.
         fields: the arguments of `UniterConfig`.
-        is_ours: whether this package saved it, and not BERT or the original code.
+        is_ours: whether this package saved it, and not a text encoder's makers or the original.
         file: the path of a checkpoint of the original code, to find the files beside it.
     """
 
@@ -83,12 +84,15 @@ class Checkpoint:
             raise UniterError(f"{name} is part of a saved model. Give its folder, {path.parent}.")
         if path.is_file():
             logger.info("Reading %s (SHA-256 %s)", path, sha256(path))
-            tensors = _read_tensors([path])
+            tensors = _without_copies(name, convert(_read_file(path)))
             fields = _infer_fields(tensors, _config_beside(path))
             return cls(name, tensors, fields, file=path)
         stored = read_fields(name, **hub)
-        is_ours = stored["model_type"] != "bert"
-        tensors = _read_tensors(_weight_files(name, hub))
+        is_ours = stored["model_type"] == UniterConfig.model_type
+        files = _weight_files(name, hub)
+        tensors = {key: tensor for file in files for key, tensor in _read_file(file).items()}
+        tensors = tensors if is_ours else bert_weights(tensors, stored)
+        tensors = _without_copies(name, convert(tensors))
         fields = stored if is_ours else _infer_fields(tensors, stored)
         return cls(name, tensors, fields, is_ours)
 
@@ -129,16 +133,17 @@ class Checkpoint:
 
 
 def read_fields(source: str | os.PathLike, **hub: Any) -> dict[str, Any]:
-    """Read the config.json of a folder or hub id, which must be ours or a BERT's."""
+    """Read the config.json of a folder or hub id, which must be ours or a text encoder's."""
     name = _checked(source)
     stored, _ = PreTrainedConfig.get_config_dict(name, **hub)
-    if stored.get("model_type") not in (UniterConfig.model_type, "bert"):
+    if "model_type" not in stored:
         raise UniterError(
             f"{name} has no config.json of a UNITER or BERT model. Give a saved model's "
             "folder, a hub id, or the path of one of the original's .pt files."
         )
-    if stored["model_type"] != "bert":
-        check_format_version(name, stored.get("format_version"), FORMAT_VERSION)
+    if stored["model_type"] != UniterConfig.model_type:
+        return bert_fields(name, stored)
+    check_format_version(name, stored.get("format_version"), FORMAT_VERSION)
     return stored
 
 
@@ -152,6 +157,7 @@ def model_files(source: str) -> list[Path]:
     """List the files that `Checkpoint.read` takes the weights and the config from."""
     if Path(source).is_file():
         return [Path(source)]
+    read_fields(source)  # refuses another architecture before its weights are downloaded
     return [*_weight_files(source, {}), *filter(None, [find_file(source, "config.json")])]
 
 
@@ -175,20 +181,20 @@ def _weight_files(source: str, hub: dict[str, Any]) -> list[Path]:
     raise UniterError(f"{source} has no model.safetensors. Copy the whole folder again.")
 
 
-def _read_tensors(paths: list[Path]) -> dict[str, Tensor]:
-    """Read `.pt`, `.bin` or `.safetensors` files under our names, without running their code."""
-    tensors = convert({name: t for path in paths for name, t in _read_file(path).items()})
+def _without_copies(source: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Keep each tied weight under its first name only."""
     for copy, name in TIED_WEIGHTS.items():
         # With `name` missing, it is for the caller to say which weights are lacking.
         if copy in tensors and not (values := tensors.pop(copy)).equal(tensors.get(name, values)):
             raise UniterError(
-                f"{paths[0]} has different values for {copy} and {name}, which UNITER ties. "
+                f"{source} has different values for {copy} and {name}, which UNITER ties. "
                 "Use a checkpoint in which they are tied."
             )
     return tensors
 
 
 def _read_file(path: Path) -> dict[str, Tensor]:
+    """Read a `.pt`, `.bin` or `.safetensors` file, without running its code."""
     with path.open("rb") as file:
         try:
             if path.suffix == ".safetensors":
@@ -212,11 +218,7 @@ def _read_file(path: Path) -> dict[str, Tensor]:
 
 def convert(original: dict[str, Tensor]) -> dict[str, Tensor]:
     """Rename the tensors, and stack each layer's query, key and value projections."""
-    tensors = {}
-    for name, tensor in original.items():
-        for pattern, replacement in RENAMES.items():
-            name = re.sub(pattern, replacement, name)
-        tensors[name] = tensor
+    tensors = renamed(original, RENAMES)
     tensors.pop("uniter.embeddings.position_ids", None)  # a range, which older BERTs saved
     for query in [name for name in tensors if ".attention.self.query." in name]:
         parts = [query.replace("query", part) for part in ("query", "key", "value")]

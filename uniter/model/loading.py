@@ -43,7 +43,7 @@ class UniterPreTrainedModel(PreTrainedModel):
     def from_pretrained(  # type: ignore[override]
         cls, source: str | os.PathLike, **options: Any
     ) -> Any:
-        """Load a folder or hub id (ours or a BERT's), or a checkpoint file of the original code.
+        """Load a folder or hub id (ours or a text encoder's), or a file of the original code.
 
         A missing encoder weight is an error, and so is half a head. Whole heads that are new or
         unused are logged. Other options, config fields among them, are those of transformers.
@@ -110,7 +110,7 @@ def _check_loaded(checkpoint: Checkpoint, model: PreTrainedModel, info: dict[str
     # Tied weights are left out here: they count under the part that owns them.
     parts = _by_part(name for name, _ in model.named_parameters())
     new = {part for part, names in parts.items() if names <= missing.get(part, set())}
-    # BERT has no region embeddings, and some BERTs have no pooler.
+    # A text encoder has no region embeddings, and may have no pooler.
     text_only = not checkpoint.is_ours and "img_embeddings" in new
     required = {"embeddings", "encoder"} if text_only else set(ENCODER_PARTS)
     optional = new - required
