@@ -1,17 +1,17 @@
 """Turning text into wordpiece ids, in the same way for training and for prediction."""
 
 import re
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from tokenizers import Tokenizer, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 from tqdm import tqdm
 from transformers import PreTrainedTokenizerBase
 
@@ -23,7 +23,12 @@ TEXTS_PER_BATCH = 131_072
 TEXTS_PER_CALL = 8192  # the tokenizer's `Encoding` is many times the size of its ids
 UNKNOWN_WORDS = (
     "In %s, most words are unknown to the tokenizer, so the model cannot read them. "
-    "Use a model that started from a BERT of their language."
+    "Use a model that started from a text encoder of their language."
+)
+SPACES = " \t\r\n"
+# Words as BERT sees them. SentencePiece's own run on through punctuation, and through Chinese.
+WORD_SPLITTER = pre_tokenizers.Sequence(
+    [pre_tokenizers.BertPreTokenizer(), pre_tokenizers.Split(Regex(r"\p{Han}"), "isolated")]
 )
 
 
@@ -60,6 +65,8 @@ class Wordpieces:
 class TextEncoder:
     """A tokenizer that never truncates or pads, and for which a typed "[SEP]" is only text.
 
+    Spaces around a text, or before a mask, are dropped: RoBERTa would make tokens of them.
+
     Attributes:
         cls, sep, mask: the ids of those tokens.
     """
@@ -71,13 +78,20 @@ class TextEncoder:
         if None in (self.cls, self.sep, self.mask):
             raise UniterError(
                 f"The tokenizer {tokenizer.name_or_path} lacks a CLS, SEP or MASK token. "
-                "Set model.tokenizer to a BERT tokenizer."
+                "Set model.tokenizer to the tokenizer of a BERT, RoBERTa or XLM-R."
             )
         self._definition = tokenizer.backend_tokenizer.to_str()
         self._backend = Tokenizer.from_str(self._definition)
         self._backend.no_truncation()
         self._backend.no_padding()
         self._backend.encode_special_tokens = True
+        if isinstance(self._backend.model, models.Unigram):
+            # SentencePiece has "</s>" among its ordinary pieces too, so break it after the "<".
+            specials = tokenizer.all_special_tokens
+            heads = "|".join(f"{re.escape(t[0])}(?={re.escape(t[1:])})" for t in specials)
+            steps = self._backend.pre_tokenizer, pre_tokenizers.Split(Regex(heads), "isolated")
+            self._backend.pre_tokenizer = pre_tokenizers.Sequence(list(filter(None, steps)))
+        self._mask_pattern = rf"[{SPACES}]*(\[MASK\]|{re.escape(tokenizer.mask_token)})"
 
     @cached_property
     def words(self) -> np.ndarray:
@@ -86,18 +100,30 @@ class TextEncoder:
         ids = [i for word, i in vocabulary.items() if not re.match(r"\[unused\d", word)]
         return np.setdiff1d(ids, self.tokenizer.all_special_ids)
 
+    def word(self, token: int) -> str:
+        """Return a token as text, without the sign that some tokenizers put for a space."""
+        return self._backend.decode([token]).strip() or self._backend.id_to_token(token)
+
     def encode(self, texts: pa.Array, keep_masks: bool = False) -> pa.ListArray:
-        """Return each text's ids, without CLS and SEP. `keep_masks` makes "[MASK]" the token."""
-        if keep_masks:
-            # Encode the parts between masks, and put a mask before each but a text's first part.
-            parts = pc.split_pattern(texts, self.tokenizer.mask_token)
-            pieces, firsts = self.encode(parts.values), parts.offsets.to_numpy()
-            starts = pieces.offsets.to_numpy()
-            ids = np.insert(pieces.values.to_numpy(), np.delete(starts, firsts), self.mask)
-            return pa.ListArray.from_arrays(starts[firsts] + firsts - np.arange(len(firsts)), ids)
+        """Return each text's ids, without CLS and SEP.
+
+        Args:
+            keep_masks: whether "[MASK]", or the tokenizer's own name for it, is the mask token.
+        """
+        texts = pc.utf8_trim(texts, SPACES)
+        if not keep_masks:
+            return self._encode_by_word(texts)
+        # Encode the parts between masks, and put a mask before each but a text's first part.
+        parts = pc.split_pattern_regex(texts, self._mask_pattern)
+        pieces, firsts = self._encode_by_word(parts.values), parts.offsets.to_numpy()
+        starts = pieces.offsets.to_numpy()
+        ids = np.insert(pieces.values.to_numpy(), np.delete(starts, firsts), self.mask)
+        return pa.ListArray.from_arrays(starts[firsts] + firsts - np.arange(len(firsts)), ids)
+
+    def _encode_by_word(self, texts: pa.Array) -> pa.ListArray:
+        """Encode each distinct word once, if the tokenizer allows. That is several times faster."""
         if len(texts) < 2 or not self._keeps_words_apart:
             return self.encode_whole(texts)
-        # Encoding each distinct word once is several times faster.
         split = pc.split_pattern(texts, " ")
         words = split.values.dictionary_encode()
         pieces = self.encode_whole(words.dictionary).take(words.indices)
@@ -145,15 +171,22 @@ class TextEncoder:
 
     def spans(self, text: str, keep_masks: bool = False) -> Iterator[tuple[bool, int, int]]:
         """Yield for each of a text's ids whether it begins a word, and its span of characters."""
-        mask, position = self.tokenizer.mask_token, 0
-        for number, part in enumerate(text.split(mask) if keep_masks else [text]):
-            if number:
-                yield True, position - len(mask), position
-            encoding = self._backend.encode(part, add_special_tokens=False)
-            words = pairwise([None, *encoding.word_ids])
-            for (previous, word), (start, stop) in zip(words, encoding.offsets, strict=True):
-                yield previous != word, position + start, position + stop
-            position += len(part) + len(mask)
+        position = len(text) - len(text.lstrip(SPACES))
+        for mask in re.finditer(self._mask_pattern, text) if keep_masks else ():
+            yield from self._plain_spans(text[position : mask.start()], position)
+            yield True, *mask.span(1)
+            position = mask.end()
+        yield from self._plain_spans(text[position:].rstrip(SPACES), position)
+
+    def _plain_spans(self, text: str, position: int) -> Iterator[tuple[bool, int, int]]:
+        """Do so for text without masks. A token of spaces alone goes with the next word."""
+        words = [span for _, span in WORD_SPLITTER.pre_tokenize_str(text)] or [(0, 0)]
+        ends, previous = [end for _, end in words[:-1]], None
+        for start, stop in self._backend.encode(text, add_special_tokens=False).offsets:
+            word = bisect(ends, start)
+            start = max(start, words[word][0])
+            yield word != previous, position + start, position + max(start, stop)
+            previous = word
 
     def _batches(
         self, batches: Iterable[pa.RecordBatch], keep_masks: bool = False

@@ -202,7 +202,7 @@ def load_tokenizer(settings: ModelSettings, **hub: Any) -> PreTrainedTokenizerBa
     source = settings.checkpoint
     if settings.tokenizer or not source or Path(source).is_file():
         source, hub = settings.tokenizer or _preset_bert(settings), {}
-    remedy = "Name a BERT tokenizer's folder or hub id in model.tokenizer (or --tokenizer)."
+    remedy = "Name a tokenizer's folder or hub id in model.tokenizer (or --tokenizer)."
     try:
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False, **hub)
     except (OSError, ValueError, KeyError) as error:
