@@ -85,10 +85,10 @@ class Pretraining(Task):
 
     def _words(self, logits: Tensor, top: int) -> Prediction:
         """Rank [masks, vocabulary]: `top` words for the first mask, then the second, and so on."""
-        tokenizer = self.corpus.encoder.tokenizer
-        probabilities = logits[:, : len(tokenizer)].softmax(1)
+        encoder = self.corpus.encoder
+        probabilities = logits[:, : len(encoder.tokenizer)].softmax(1)
         return [
-            {"mask": mask, "word": tokenizer.convert_ids_to_tokens(word), "score": score}
+            {"mask": mask, "word": encoder.word(word), "score": score}
             for mask, best in enumerate(ranked(probabilities, top))
             for word, score in best
         ]
