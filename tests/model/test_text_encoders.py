@@ -10,7 +10,7 @@ from transformers import (
 from uniter import UniterForPreTraining, UniterModel
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint, model_files, read_fields
-from uniter.tasks.nlvr2 import UniterForNlvr2
+from uniter.tasks.entailment import UniterForNlvr2
 from uniter.tasks.registry import trained_task
 from uniter.tasks.vcr import UniterForVisualCommonsenseReasoning
 

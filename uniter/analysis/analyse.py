@@ -78,7 +78,7 @@ def _interactions(
     model: UniterForTask, task: DownstreamTask, examples: np.ndarray, count: int | None
 ) -> dict[str, Any]:
     """Split the logits into the parts that one modality, two and more explain, and score each."""
-    if model.fusion is not None and model.fusion.encoding != "joint":
+    if model.fusion is not None and model.fusion.encoding != "joint" and not model.probe:
         names, recombine, (grid, chunk) = model.fusion.names, recombine_in_fusion, FUSION_BUDGET
     else:
         names = ["text", "image", *model.config.vector_names]
@@ -120,11 +120,13 @@ def recombine_in_encoder(
     def logits_of(indices: Tensor) -> Tensor:
         sources = sample[indices.numpy()]
         texts, images = task.sequences(sources[:, 0]), task.sequences(sources[:, 1])
+        # A tower's vectors go with the text.
+        owners = sources[:, [*range(2, sources.shape[1]), *[0] * len(task.config.text_towers)]]
         mixed = replace(
             texts,
             images=images.images,
             masked_regions=images.masked_regions,
-            vector_owners=sources[:, 2:].repeat(len(texts.lengths) // len(sources), axis=0),
+            vector_owners=owners.repeat(len(texts.lengths) // len(sources), axis=0),
         )
         batches = packed_batches(task, mixed, len(sources), model.device)
         return torch.cat([model.logits(model.embed(b)) for b in batches]).view(len(sources), -1)

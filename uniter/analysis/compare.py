@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from uniter.data.corpus import vector_names
 from uniter.data.examples import ExampleTable
+from uniter.data.vectors import vector_names
 from uniter.errors import UniterError
 from uniter.files import read_json, write_json
 from uniter.fusion import FUSIONS
-from uniter.tasks.finetuning.model import FusionSettings
+from uniter.tasks.finetuning.fusion_head import FusionSettings
 from uniter.train.config import FinetuneConfig
 from uniter.train.evaluate import evaluate
 from uniter.train.finetune import finetune

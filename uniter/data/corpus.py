@@ -5,17 +5,16 @@ import logging
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 
-from uniter.batch import Vectors, padded, ranges, starts_of
+from uniter.batch import ranges, starts_of
 from uniter.data.dataset import Arrays, Dataset
 from uniter.data.example_data import ExampleData
-from uniter.data.examples import VECTOR_PREFIX, ExampleTable
 from uniter.data.tokens import TextEncoder
-from uniter.errors import UniterError
+from uniter.data.vectors import TextVectors, VectorColumn
 
 logger = logging.getLogger(__name__)
 
@@ -79,10 +78,10 @@ class Corpus:
         return self.data.column(name, self.rows)
 
     @cached_property
-    def vectors(self) -> dict[str, "VectorColumn"]:
-        return {
-            name: VectorColumn(self.data, name, self.rows) for name in self.data.required.vectors
-        }
+    def vectors(self) -> dict[str, VectorColumn | TextVectors]:
+        data, rows = self.data, self.rows
+        ready = {name: VectorColumn(data, name, rows) for name in data.required.vectors}
+        return ready | {name: TextVectors(data, name, rows) for name in data.embedders}
 
     def composed(self, texts: np.ndarray, types: Sequence[int]) -> Self:
         """Return a copy in which each example's text is the `join` of its row of `texts`."""
@@ -171,52 +170,3 @@ def _arrange(data: Dataset, rows: np.ndarray, max_wordpieces: int) -> Arrays:
         "first_text_lengths": counts[:, :1] + 2,
         "cut_counts": (whole > counts).sum(1, keepdims=True, dtype=np.int16),
     }
-
-
-def vector_names(table: Dataset | ExampleTable) -> list[str]:
-    return [c.removeprefix(VECTOR_PREFIX) for c in table.columns if c.startswith(VECTOR_PREFIX)]
-
-
-class VectorColumn:
-    """Some rows of the column `vectors/NAME`, in memory: ready vectors such as audio or metadata.
-
-    An example has one vector or a sequence of them. A lone vector is a sequence of length 1.
-    """
-
-    def __init__(self, table: Dataset, name: str, rows: np.ndarray) -> None:
-        if name not in (names := vector_names(table)):
-            raise UniterError(
-                f"{table} has no vectors named {name!r}, only {names}. "
-                f"Import them with `--vector {name}=HEADING`."
-            )
-        steps = table.column(VECTOR_PREFIX + name, rows)
-        self._lengths = np.ones(len(rows), np.int64)
-        if pa.types.is_list(steps.type.value_type):
-            self._lengths = np.asarray(steps.value_lengths().fill_null(0), np.int64)
-            steps = steps.flatten()
-        table.refuse(rows[self._lengths == 0], f"have no {name} vectors", "Give each one or more.")
-        widths = np.asarray(steps.value_lengths().fill_null(0))
-        table.refuse(
-            np.unique(rows.repeat(self._lengths)[(widths != widths[0]) | (widths == 0)]),
-            f"have {name} vectors that are missing, or not {widths[0]} wide like the first",
-            "Give them all one width.",
-        )
-        self._values = steps.flatten().to_numpy().reshape(len(steps), -1)
-        self._starts, self._longest = starts_of(self._lengths), int(self._lengths.max())
-        self.width: int = self._values.shape[1]
-
-    def units(self) -> dict[str, Any]:
-        """Return the mean and deviation of each dimension, which standardise a model's input."""
-        deviation = self._values.std(0, dtype=np.float64)
-        return {
-            "mean": self._values.mean(0, dtype=np.float64).tolist(),
-            "deviation": np.where(deviation > 0, deviation, 1).tolist(),
-        }
-
-    def take(self, examples: np.ndarray, rows: int) -> Vectors:
-        """Return the examples' vectors, padded to `rows` rows and to the longest sequence."""
-        lengths = self._lengths[examples]
-        mask = np.arange(self._longest) < lengths[:, None]
-        values = np.zeros((*mask.shape, self.width), np.float32)
-        values[mask] = self._values[ranges(self._starts[examples], lengths)]
-        return Vectors(padded(values, rows), padded(mask, rows))

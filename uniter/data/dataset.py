@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 MAX_LISTED = 10
 
 Arrays = dict[str, np.ndarray]
+# Maps texts to vectors [texts, width].
+Embedder = Callable[[Sequence[str]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,13 @@ class Dataset(Protocol):
 
     Attributes:
         encoder: None where only ready vectors are read.
+        embedders: each makes a vector of every example's text, which batches have by that name.
     """
 
     columns: list[str]
     required: RequiredColumns
     encoder: TextEncoder | None
+    embedders: dict[str, Embedder]
 
     @property
     def store(self) -> RegionStore: ...
@@ -133,6 +137,7 @@ class MemoryData:
     ) -> None:
         self.table, self.required, self.encoder, self.place = table, required, encoder, place
         self.columns: list[str] = table.column_names
+        self.embedders: dict[str, Embedder] = {}
         self.all_rows = np.arange(len(table))
         self.set_images(MemoryStore([]), np.zeros((len(table), 0), np.int64))
         if not encoder:

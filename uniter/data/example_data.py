@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from uniter.config import Url
 from uniter.data.cache import LARGE, shared_arrays
-from uniter.data.dataset import Arrays, RequiredColumns
+from uniter.data.dataset import Arrays, Embedder, RequiredColumns
 from uniter.data.examples import ExampleTable
 from uniter.data.image_keys import match_keys
 from uniter.data.store import FeatureStore
@@ -38,6 +38,7 @@ class ExampleData(ExampleTable):
     ) -> None:
         super().__init__(examples)
         self.required = required or RequiredColumns()
+        self.embedders: dict[str, Embedder] = {}
         self.encoder = TextEncoder(tokenizer) if tokenizer else None
         limit = self.required.images if self.required.store_per_image else 1
         if len(features) > limit:

@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
-from uniter.data.corpus import Corpus, VectorColumn
+from uniter.data.corpus import Corpus
 from uniter.data.dataset import MemoryData, MemoryStore, RequiredColumns
 from uniter.data.examples import VECTOR_PREFIX
 from uniter.data.packing import Sharding
 from uniter.data.store import Regions
 from uniter.data.tokens import TextEncoder
+from uniter.data.vectors import VectorColumn
 from uniter.errors import UniterError
 from uniter.model.config import UniterConfig
 from uniter.tasks.registry import find_task, task_name
@@ -50,8 +51,8 @@ def open_data(
     return data
 
 
-def open_task(config: UniterConfig, data: MemoryData) -> Task:
-    task = task_class(config)
+def open_task(config: UniterConfig, data: MemoryData, finder: "RegionFinder") -> Task:
+    task, data.embedders = task_class(config), finder.text_embedders
     corpus = Corpus(data, data.all_rows, task.max_wordpieces(config))
     return task.from_config(config, corpus, Sharding(0, 1, 0))
 
@@ -78,7 +79,7 @@ def open_examples(
     if required.images:
         regions = _regions(examples, required, finder)
         data.set_images(MemoryStore(regions), np.arange(len(regions)).reshape(len(examples), -1))
-    return open_task(config, data)
+    return open_task(config, data, finder)
 
 
 def as_list(value: Any) -> list[Any]:

@@ -200,6 +200,11 @@ class UniterProcessor:
         if texts:
             ids = self._token_ids(texts, keep_masks) * (count // len(texts))
             inputs.add_padded("attention_mask", list(map(len, ids)), input_ids=ids)
+            if embedders := self.finder.text_embedders:
+                inputs["vectors"] = {
+                    name: torch.from_numpy(embed(texts)).repeat(count // len(texts), 1)
+                    for name, embed in embedders.items()
+                }
         if regions:
             regions *= count // len(regions)
             features, boxes = [r.features for r in regions], [r.boxes for r in regions]

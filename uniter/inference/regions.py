@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
+from uniter.data.dataset import Embedder
 from uniter.data.image_keys import match_keys
 from uniter.data.store import FeatureStore, Manifest, Regions
 from uniter.data.store.format import DTYPES, MAX_REGIONS
@@ -22,6 +23,7 @@ from uniter.extract.detectors import rebuild_detector
 from uniter.extract.loop import find_regions
 from uniter.extract.supplied_boxes import normalise_boxes
 from uniter.loading import check_detector
+from uniter.loading.towers import text_embedders
 from uniter.model.config import UniterConfig
 from uniter.tasks.registry import find_task, task_name
 
@@ -73,6 +75,11 @@ class RegionFinder:
             "detector": self.detector.identity if is_named else self.config.detector,
             "box_settings": [vars(self._rule)] * len(settings or [{}]) if self._rule else settings,
         }
+
+    @cached_property
+    def text_embedders(self) -> dict[str, Embedder]:
+        """Return the model's text towers, which share the detector's device and weights."""
+        return text_embedders(self.config, self.runtime, self._weights, cache=False)
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -70,7 +70,7 @@ def predict_table(
         elif data.required.images:
             folder = table.path.parent if table.path else Path()
             use_photos(data, processor.finder, images, folder, boxes, Path(scratch))
-        predictions = predictor.predictions(open_task(config, data), top)
+        predictions = predictor.predictions(open_task(config, data, processor.finder), top)
         progress = tqdm(predictions, "Predicting", len(data.all_rows), unit=" rows", delay=1)
         shown = data.table.select([name for name in OUTPUT_COLUMNS if name in data.columns])
         inputs = (row for batch in shown.to_batches(ROWS_PER_BATCH) for row in batch.to_pylist())

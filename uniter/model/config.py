@@ -10,6 +10,7 @@ from uniter.config import find_config
 from uniter.files import read_json
 
 FORMAT_VERSION = 1
+TOWER_PREFIX = "tower:"  # of the name under which a batch has a text tower's vectors
 
 
 class UniterConfig(PreTrainedConfig):
@@ -69,6 +70,11 @@ class UniterConfig(PreTrainedConfig):
     @property
     def vector_names(self) -> tuple[str, ...]:
         return tuple(vector["name"] for vector in (self.fusion or {}).get("vectors", []))
+
+    @property
+    def text_towers(self) -> list[dict[str, Any]]:
+        """Return the identities of the frozen networks whose text vectors the model reads."""
+        return (self.task or {}).get("text_towers", [])
 
     @property
     def head_size(self) -> int:

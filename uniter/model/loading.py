@@ -26,6 +26,7 @@ class UniterPreTrainedModel(PreTrainedModel):
     base_model_prefix = "uniter"
     config: UniterConfig
     supports_gradient_checkpointing = True
+    starts_from_baseline = False  # whether it is worth validating before its first step
     accepts_loss_kwargs = False  # tells transformers' Trainer to pass the inputs alone
 
     @property

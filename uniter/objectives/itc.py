@@ -14,6 +14,8 @@ TEMPERATURE = 0.07
 
 
 class ItcHead(nn.Module):
+    temperature = TEMPERATURE
+
     def __init__(self, config: UniterConfig) -> None:
         super().__init__()
         self.text = nn.Linear(config.hidden_size, WIDTH)
@@ -22,6 +24,27 @@ class ItcHead(nn.Module):
     def forward(self, text: Tensor, image: Tensor) -> Tensor:
         """Map mean states [B, H] to unit vectors [B, 2, WIDTH] in float32, the text's first."""
         return F.normalize(torch.stack([self.text(text), self.image(image)], 1).float(), dim=2)
+
+
+class AlignedHead(nn.Module):
+    """Adds a learned change, at first zero, to a backbone's own text and image vectors."""
+
+    temperature = 0.01  # near SigLIP's own
+
+    def __init__(self, config: UniterConfig) -> None:
+        super().__init__()
+        self.text = nn.Linear(config.feature_size, config.feature_size)
+        self.image = nn.Linear(2 * config.feature_size, config.feature_size)
+
+    def forward(self, frozen: Tensor) -> Tensor:
+        """Map unit vectors [B, 3, d] of the text, the image and its mean region to [B, 2, d].
+
+        They are lengthened so that `similarities` gives a cosine over this head's temperature.
+        """
+        inputs = frozen.to(self.text.weight.dtype)
+        changes = torch.stack([self.text(inputs[:, 0]), self.image(inputs[:, 1:].flatten(1))], 1)
+        vectors = F.normalize(frozen[:, :2] + changes.float(), dim=2)
+        return vectors * (TEMPERATURE / self.temperature) ** 0.5
 
 
 def similarities(texts: Tensor, images: Tensor) -> Tensor:

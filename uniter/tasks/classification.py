@@ -240,6 +240,17 @@ class MultiLabel(Labelling):
     def chosen(self, outputs: np.ndarray) -> np.ndarray:
         return outputs > self.settings.threshold
 
+    def tune(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, Any]:
+        """Choose the threshold of the best micro and macro F1 together. A tie goes to 0.5."""
+        true = self.labels(examples) > 0
+
+        def f1(threshold: float) -> float:
+            chosen = outputs > threshold
+            hits, sizes = 2 * (chosen & true).sum(0), chosen.sum(0) + true.sum(0)
+            return hits.sum() / max(sizes.sum(), 1) + (hits / sizes.clip(min=1)).mean()
+
+        return {"threshold": max((percent / 100 for percent in range(50, 4, -5)), key=f1)}
+
     def entries(self, outputs: np.ndarray) -> Iterator[dict[str, Any]]:
         for scores, is_chosen in zip(outputs, self.chosen(outputs), strict=True):
             labels = [self.label_names[number] for number in np.flatnonzero(is_chosen).tolist()]

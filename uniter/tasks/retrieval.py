@@ -75,7 +75,7 @@ class Retrieval(DownstreamTask):
         """Give each pair a score from 0 to 1."""
         logits = model.match_logits(**inputs)
         if model.is_contrastive:  # its logit is on the scale of a cosine over the temperature
-            scores = (logits * itc.TEMPERATURE + 1).div(2).clamp(0, 1)
+            scores = (logits * model.itc_output.temperature + 1).div(2).clamp(0, 1)
         else:
             scores = logits.sigmoid()
         return [[{"score": score}] for score in scores.tolist()]
@@ -223,7 +223,7 @@ class Retrieval(DownstreamTask):
         return Sequences.of(self.corpus, self.corpus.text(texts), self.corpus.images[shown])
 
     def _embed(self, runner: Runner, examples: np.ndarray) -> np.ndarray:
-        """Return [examples, 2, itc.WIDTH]: the embeddings of each one's text and image."""
+        """Return [examples, 2, width]: the embeddings of each one's text and image."""
         return self.sweep(runner, lambda i: self.sequences(examples[i]), len(examples), "itc")
 
     @property

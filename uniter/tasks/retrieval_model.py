@@ -8,22 +8,24 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from tqdm import tqdm
 
-from uniter.batch import Capacity, Layout, PackedBatch, to_device
+from uniter.batch import Capacity, Layout, PackedBatch, Vectors, to_device
 from uniter.data.corpus import Corpus
 from uniter.data.packing import Pack, Sharding
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.files import atomic
 from uniter.model.checkpoint import Checkpoint
-from uniter.model.config import UniterConfig
+from uniter.model.config import TOWER_PREFIX, UniterConfig
 from uniter.model.layers import Float32Linear
 from uniter.model.padding import PaddedInputs
 from uniter.objectives import itc
 from uniter.ops.dropout import dropout
 from uniter.tasks.finetuning.model import Embedded, TaskOutput, UniterForTask
+from uniter.tasks.finetuning.probe import ALIGNED, text_vectors, unit_regions
 from uniter.tasks.task import Runner
 
 MARGIN = 0.2
@@ -36,7 +38,7 @@ class UniterForImageTextRetrieval(UniterForTask):
 
     A pretrained model's are its ITM match logits, for zero-shot use. A contrastive model also
     embeds texts and images apart. Its logit is the similarity of the two embeddings, plus the joint
-    head's correction to it.
+    head's correction to it. With an aligned text tower, the embeddings start as the backbone's.
 
     Labels are [groups, B / groups]: 1 for the one true pair of each group of rows, else 0.
     """
@@ -48,8 +50,15 @@ class UniterForImageTextRetrieval(UniterForTask):
         super().__init__(config)
         self.is_contrastive = bool(self.settings.get("contrastive"))
         if self.is_contrastive:
-            self.itc_output = itc.ItcHead(config)
+            self.starts_from_baseline = bool(config.text_towers)
+            self.itc_output = (itc.AlignedHead if config.text_towers else itc.ItcHead)(config)
+            self.embedding_width = self.itc_output.text.out_features
             self.post_init()
+
+    def zero_head(self) -> None:
+        super().zero_head()
+        for parameter in self.itc_output.parameters():
+            parameter.data.zero_()
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -86,8 +95,10 @@ class UniterForImageTextRetrieval(UniterForTask):
         """Return [B], the logits by which a search ranks these pairs."""
         return self(**inputs).logits[:, 0]
 
-    def get_embeddings(self, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
-        """Return unit vectors [B, 256] for the texts and for the images of `forward`'s inputs.
+    def get_embeddings(
+        self, *args: Any, vectors: dict[str, Any] | None = None, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """Return unit vectors [B, width] for the texts and for the images of `forward`'s inputs.
 
         Neither sees the other, so either may be left out; its vectors then mean nothing.
         """
@@ -97,14 +108,24 @@ class UniterForImageTextRetrieval(UniterForTask):
                 "Finetune it for retrieval with task.contrastive=true."
             )
         batch = PaddedInputs.pack(self.config, *args, **kwargs).batch
-        embeddings = self._encode_apart(self.embed(batch))
+        if self.config.text_towers and not batch.layout.text_lengths.any():
+            blank = torch.zeros(len(batch.layout.starts), self.embedding_width, device=self.device)
+            vectors = {TOWER_PREFIX + ALIGNED: blank}
+        batch = replace(batch, vectors={name: Vectors.of(v) for name, v in (vectors or {}).items()})
+        embeddings = F.normalize(self._encode_apart(self.embed(batch)), dim=2)
         return embeddings[:, 0], embeddings[:, 1]
 
     def embed(self, batch: PackedBatch) -> Embedded:
+        frozen = None
+        if self.config.text_towers:
+            regions, _, whole = unit_regions(batch)
+            frozen = torch.stack(
+                [text_vectors(batch, ALIGNED), whole, F.normalize(regions.sum(1))], 1
+            )
         if self.training and (probability := self.settings.get("feature_dropout")):
             features = dropout(batch.region_features.to(self.dtype), probability)
             batch = replace(batch, region_features=features)
-        return super().embed(batch)
+        return replace(super().embed(batch), frozen=frozen)
 
     def pack_losses(self, pack: Pack) -> dict[str, Tensor]:
         """Also take "itc" packs, whose targets are groups, labelled with their images' ids."""
@@ -121,6 +142,8 @@ class UniterForImageTextRetrieval(UniterForTask):
 
     def _encode_apart(self, embedded: Embedded) -> Tensor:
         """Return [sequences, 2, itc.WIDTH]: the embeddings of each one's text and image."""
+        if embedded.frozen is not None:
+            return self.itc_output(embedded.frozen)
         layout = embedded.layout
         states = self.uniter.encoder(embedded.states, replace(layout, segments=layout.apart))
         return self.itc_output(*self.pool(states, layout))

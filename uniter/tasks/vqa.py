@@ -93,6 +93,7 @@ class Vqa(NamedLabels):
     Settings = VqaSettings
     model_class = UniterForVisualQuestionAnswering
     label_column = "answers"
+    texts_describe_images = False
     title, pipeline_tag = "visual question answering", "visual-question-answering"
     example_call = '"photo.jpg", "What is on the table?"'
 

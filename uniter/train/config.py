@@ -18,7 +18,7 @@ from uniter.config import Location, Probability, Section
 from uniter.loading import ModelSettings
 from uniter.objectives import OBJECTIVES
 from uniter.ops.devices import Precision
-from uniter.tasks.finetuning.model import FusionSettings
+from uniter.tasks.finetuning.fusion_head import FusionSettings
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining import PRETRAINING_FORMATS, Pretraining
 from uniter.tasks.registry import TASKS, task_settings
@@ -129,12 +129,25 @@ class PretrainConfig(TrainConfig):
         return PRETRAINING_FORMATS[self.data[data_set].format]
 
 
+class ProbeSettings(Section):
+    """The keys under `probe`, which starts a model as a simple baseline on frozen features.
+
+    Attributes:
+        sentence_encoder: the hub id of a network whose text vectors are among the features.
+        aligned: whether those of SigLIP's text tower are too, where the store is SigLIP's.
+    """
+
+    sentence_encoder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
+    aligned: bool = True
+
+
 class FinetuneConfig(TrainConfig):
     kind = "finetune"
 
     task: Annotated[SerializeAsAny[TaskSettings], BeforeValidator(task_settings)]
     data: DataSettings
     fusion: FusionSettings | None = None
+    probe: ProbeSettings | None = None
     validate_every: NonNegativeInt = 500
     save_every: NonNegativeInt = 500
 

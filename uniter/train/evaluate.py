@@ -18,6 +18,7 @@ from uniter.data.packing import Sharding
 from uniter.errors import UniterError
 from uniter.files import write_json
 from uniter.loading import load
+from uniter.loading.towers import text_embedders
 from uniter.model.checkpoint import Checkpoint
 from uniter.ops.devices import Precision
 from uniter.tasks.pretraining import Pretraining, VcrPretraining
@@ -123,6 +124,7 @@ def open_evaluation(
 
     required = replace(parts.task.required, vectors=config.vector_names)
     data = ExampleData(Path(examples), list(map(Path, stores)), parts.tokenizer, required)
+    data.embedders = text_embedders(config)
     corpus = Corpus(data, data.rows(split), parts.task.max_wordpieces(config))
     Findings(check_words(corpus, split)).enforce()
     built = parts.build(data.store.stores)

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from uniter.data.corpus import VectorColumn, vector_names
 from uniter.data.example_data import ExampleData
 from uniter.data.packing import Sharding
+from uniter.data.vectors import VectorColumn, vector_names
 from uniter.errors import UniterError
+from uniter.loading.towers import text_embedders
 from uniter.model.checkpoint import Checkpoint
 from uniter.tasks.finetuning.labels import with_more_labels
 from uniter.tasks.finetuning.task import FinetuningPlan
@@ -21,6 +22,7 @@ from uniter.train.config import FinetuneConfig
 from uniter.train.engine import World
 from uniter.train.evaluate import scoring_sharding
 from uniter.train.output import FIRST_RULES, Output
+from uniter.train.probe import probe_fields, start_from_baseline
 from uniter.train.run import Run, RunInputs, run_to_end
 
 
@@ -29,7 +31,14 @@ def finetune(config: FinetuneConfig) -> Path:
     if isinstance(task := config.task, VqaSettings) and Output(config).data_rules() == FIRST_RULES:
         recorded = {"min_answer_count": task.min_answer_count or OFFICIAL_COUNT}
         config = config.model_copy(update={"task": task.model_copy(update=recorded)})
-    return run_to_end(config, build_finetuning)
+    return run_to_end(config, _build_from_baseline if config.probe else build_finetuning)
+
+
+def _build_from_baseline(config: FinetuneConfig, world: World) -> Run[FinetuningPlan]:
+    """Also do the slow part, which `uniter check` leaves out: embed texts and fit the probe."""
+    run = build_finetuning(config, world)
+    start_from_baseline(config, run.model, run.plan, world.device)
+    return run
 
 
 def build_finetuning(
@@ -50,6 +59,7 @@ def build_finetuning(
     rows = task.training_rows(data, config.data.train_split)
     checkpoint, settings = _with_head(config, inputs, data, rows)
     data.required = replace(data.required, vectors=checkpoint.config.vector_names)
+    data.embedders = text_embedders(checkpoint.config)
     model = replace(inputs.parts, checkpoint=checkpoint).build(data.store.stores)
 
     corpus = inputs.training_corpus(name, model.config, rows)
@@ -75,7 +85,7 @@ def _with_head(
     keeps_head = (
         trained_task(checkpoint) == settings.name
         and (fusion is None or _design(fusion) == _design(checkpoint.config.fusion or {}))
-        and not config.model.new_head
+        and not (config.model.new_head or config.probe)
     )
     if not inputs.uses_first_rules:
         stored = checkpoint.fields.get("task") if keeps_head else None
@@ -87,11 +97,14 @@ def _with_head(
         if not inputs.uses_first_rules and (new := task.new_labels(settings, data, rows, known)):
             checkpoint = with_more_labels(checkpoint, task.model_class, new)
     else:
-        checkpoint = task.adapt(checkpoint.without("fusion", *task.model_class.head_modules))
+        checkpoint = task.adapt(
+            checkpoint.without("fusion", "probe", *task.model_class.head_modules)
+        )
         blank = {"task": None, "problem_type": None, "fusion": fusion}
         checkpoint = checkpoint.with_fields(**blank | task.new_head_fields(settings, data, rows))
     # A path would mean nothing wherever the model goes next.
     portable = {key: value for key, value in settings if not isinstance(value, Path)}
+    portable |= probe_fields(config, data, rows) if config.probe else {}
     return checkpoint.with_fields(task=(checkpoint.config.task or {}) | portable), settings
 
 

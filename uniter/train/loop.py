@@ -56,6 +56,8 @@ def take_steps(
             return
         checkpoints = Checkpoints(output.checkpoints, world, saver, config.keep_checkpoints)
         state, progress = checkpoints.resume()
+        if not state and model.starts_from_baseline:
+            progress = Progress(owes_validation=True)
         engine = _start_engine(config, world, model, task, output, state)
         del state  # three times the size of the model
         best = BestModel(output.best, engine, saver)

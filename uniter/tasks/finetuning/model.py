@@ -1,30 +1,27 @@
 """The base of every finetuned model: the encoder, a head or a fusion, and a loss."""
 
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from pydantic import JsonValue, PositiveInt
 from torch import Tensor, nn
 from transformers.utils import ModelOutput, can_return_tuple
 
 from uniter.batch import Layout, PackedBatch, Vectors
-from uniter.config import Section
 from uniter.data.packing import Pack
 from uniter.errors import UniterError
-from uniter.fusion import DecisionFusion, Input, Padded, build_fusion
+from uniter.fusion import DecisionFusion, Input, Padded
 from uniter.fusion.base import Link, as_vector, take_rows
-from uniter.fusion.registry import find_fusion
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
-from uniter.model.layers import Dropout, Float32Linear, LayerNorm, mlp
+from uniter.model.layers import mlp
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.model.padding import PaddedInputs
 from uniter.model.uniter import UniterModel
-
-VECTORS_ONLY_WIDTH = 256  # the default width of a fusion without an encoder
+from uniter.tasks.finetuning.fusion_head import FusionHead
+from uniter.tasks.finetuning.probe import LinearProbe
 
 
 @dataclass
@@ -35,11 +32,17 @@ class TaskOutput(ModelOutput):
 
 @dataclass(frozen=True)
 class Embedded:
-    """A batch as it enters the encoder. `states` is [tokens, H], or None without an encoder."""
+    """A batch as it enters the encoder.
+
+    Attributes:
+        states: [tokens, H], or None without an encoder.
+        frozen: [sequences, ...], what the model's starting point makes of the batch, if it has one.
+    """
 
     states: Tensor | None
     layout: Layout
     vectors: dict[str, Vectors]
+    frozen: Tensor | None = None
 
 
 class UniterForTask(UniterPreTrainedModel):
@@ -47,7 +50,8 @@ class UniterForTask(UniterPreTrainedModel):
 
     A subclass sets `head_modules`. Unless it defines more, it is a classifier of `config.labels`.
     With `config.fusion`, a `FusionHead` takes the head's place. If its `states` is None, there is
-    no encoder, and the model reads ready vectors alone.
+    no encoder, and the model reads ready vectors alone. With `config.task["probe"]`, the head's
+    outputs are added to those of a `LinearProbe`.
 
     Attributes:
         head_modules: the names of the head's layers. Every variant of the head has the first.
@@ -70,7 +74,16 @@ class UniterForTask(UniterPreTrainedModel):
             self.fusion = FusionHead(config, states, self.outputs, self.link)
         else:
             self.build_head(config)
+        self.probe = LinearProbe(config, self.outputs) if "probe" in self.settings else None
+        self.starts_from_baseline = self.probe is not None
         self.post_init()
+
+    def zero_head(self) -> None:
+        """Make the head's output zero, so that the model starts as exactly its baseline."""
+        head = self.fusion or self.get_submodule(self.head_modules[0])
+        *_, last = (module for module in head.modules() if isinstance(module, nn.Linear))
+        for parameter in last.parameters():
+            nn.init.zeros_(parameter)
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -158,7 +171,8 @@ class UniterForTask(UniterPreTrainedModel):
     def embed(self, batch: PackedBatch) -> Embedded:
         """Embed a pack's text and regions. Override it to change them first, as by dropout."""
         states = self.uniter.embed(batch) if self.config.has_encoder else None
-        return Embedded(states, batch.layout, batch.vectors)
+        frozen = self.probe(batch) if self.probe else None
+        return Embedded(states, batch.layout, batch.vectors, frozen)
 
     def logits(self, embedded: Embedded) -> Tensor:
         if self.fusion:
@@ -166,7 +180,8 @@ class UniterForTask(UniterPreTrainedModel):
         else:
             assert embedded.states is not None
             outputs = self.read(embedded.states, embedded.layout)
-        return self.arrange(outputs.float(), embedded.layout)
+        outputs = outputs.float() + embedded.frozen if self.probe else outputs.float()
+        return self.arrange(outputs, embedded.layout)
 
     def fusion_inputs(self, embedded: Embedded) -> list[Input]:
         """Return an input for each of `fusion.names`, with a row for each row of outputs."""
@@ -229,99 +244,6 @@ class UniterForTask(UniterPreTrainedModel):
             super()._init_weights(module)
         elif reset := getattr(module, "reset_parameters", None):
             reset()
-
-
-class FusionSettings(Section):
-    """The keys under `fusion`.
-
-    Attributes:
-        states: whether text and image attend to each other in the encoder. The default is
-            "separate" for the fusions that need it, and "joint" for the others.
-        vectors: the table's ready vectors to add to the inputs. Without an encoder, the default is
-            all of them.
-        width: of the fused vector, or of a decision fusion's hidden layers.
-    """
-
-    name: str
-    states: Literal["joint", "separate"] | None = None
-    vectors: list[str] | None = None
-    width: PositiveInt | None = None
-    options: dict[str, JsonValue] = {}
-
-    def as_field(self, units: dict[str, dict[str, Any]], hidden_size: int | None) -> dict[str, Any]:
-        """Return `config.fusion` for vectors with these `units`. No size means no encoder."""
-        states = self.states or _default_states(self.name)
-        return {
-            "name": self.name,
-            "states": states if hidden_size else None,
-            "width": self.width or hidden_size or VECTORS_ONLY_WIDTH,
-            "options": self.options,
-            # A list, because transformers saves a dict's keys in another order.
-            "vectors": [{"name": name} | moments for name, moments in units.items()],
-        }
-
-
-class FusionHead(nn.Module):
-    """Maps the encoder's pooled states, and then any ready vectors, to logits.
-
-    Attributes:
-        names: of the inputs, in order.
-        encoding: "joint" or "separate", or None without an encoder.
-    """
-
-    def __init__(self, config: UniterConfig, states: list[str], outputs: int, link: Link) -> None:
-        super().__init__()
-        assert config.fusion
-        name, width = config.fusion["name"], config.fusion.get("width", config.hidden_size)
-        vectors = config.fusion.get("vectors", [])
-        self._units = {entry["name"]: (entry["mean"], entry["deviation"]) for entry in vectors}
-        self._units_on: dict[tuple[str, torch.device], Tensor] = {}
-        self.names = [*states, *self._units]
-        widths = [config.hidden_size] * len(states) + [len(entry["mean"]) for entry in vectors]
-        options = config.fusion.get("options", {})
-        self.encoding: str | None = config.fusion.get("states", _default_states(name))
-
-        self.dropout = Dropout(config.hidden_dropout_prob)
-        self.output: nn.Module = nn.Identity()
-        if issubclass(find_fusion(name), DecisionFusion):
-            options = {"link": link, "hidden_dim": width} | options
-            self.method = build_fusion(name, widths, outputs, **options)
-        else:
-            self.method = build_fusion(name, widths, width, **options)
-            self.output = nn.Sequential(
-                nn.Linear(width, width),
-                nn.GELU(),
-                LayerNorm(width, config.layer_norm_eps),
-                Dropout(config.hidden_dropout_prob),
-                Float32Linear(width, outputs),
-            )
-
-    def standardised(self, vectors: dict[str, Vectors], dtype: torch.dtype) -> list[Input]:
-        """Return the ready vectors as inputs, in units of their deviation in training."""
-        inputs: list[Input] = []
-        for name, units in self._units.items():
-            width = len(units[0])
-            if name not in vectors or vectors[name].values.shape[2] != width:
-                raise UniterError(f"This model needs vectors named {name!r}, {width} wide.")
-            values, mask = vectors[name].values, vectors[name].mask
-            if (key := (name, values.device)) not in self._units_on:
-                self._units_on[key] = torch.tensor(units, device=values.device)
-            mean, deviation = self._units_on[key]
-            inputs.append(Padded(((values - mean) / deviation * mask[..., None]).to(dtype), mask))
-        return inputs
-
-    def forward(self, inputs: list[Input]) -> Tensor:
-        return self.output(self.method(self.with_dropout(inputs)))
-
-    def with_dropout(self, inputs: list[Input]) -> list[Input]:
-        return [
-            Padded(self.dropout(x.values), x.mask) if isinstance(x, Padded) else self.dropout(x)
-            for x in inputs
-        ]
-
-
-def _default_states(name: str) -> str:
-    return "separate" if find_fusion(name).separate else "joint"
 
 
 def masked_mean(states: Tensor, is_real: Tensor) -> Tensor:

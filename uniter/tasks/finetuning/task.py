@@ -31,12 +31,14 @@ class DownstreamTask(Task):
         metrics: the scores that may pick the best checkpoint, the default first, with 1 where
             higher is better and -1 where lower is.
         needs_encoder: whether ready vectors alone cannot do the task.
+        texts_describe_images: whether they may, so that a probe can use their similarity.
         structure: the settings that decide the head's shape, and so must match a kept head's.
     """
 
     model_class: ClassVar[type[UniterForTask]]
     metrics: ClassVar[dict[str, int]] = {"accuracy": 1}
     needs_encoder: ClassVar[bool] = False
+    texts_describe_images: ClassVar[bool] = True
     structure: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
@@ -101,6 +103,10 @@ class DownstreamTask(Task):
     def answers(self, examples: np.ndarray, outputs: Tensor, top: int) -> list[Prediction]:
         """Return what a `Predictor` gives for each example: at most `top` dicts, the best first."""
         return [[{"output": row}] for row in outputs.tolist()]
+
+    def tune(self, examples: np.ndarray, outputs: np.ndarray) -> dict[str, Any]:
+        """Return settings, such as a threshold, that suit a probe's `outputs` on held-out rows."""
+        return {}
 
     def label_sets(self, examples: np.ndarray) -> list[list[str]]:
         """Return the label names of each example, by which an analysis groups them."""
