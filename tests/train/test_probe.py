@@ -25,7 +25,7 @@ SIGLIP = {"name": "siglip", "weights": "google/siglip2-base-patch16-224"}
 
 @pytest.fixture
 def aligned(problems, tmp_path, monkeypatch):
-    """The problems' features as a store of SigLIP's, with a text tower that is aligned with them."""
+    """The problems' features as a store of SigLIP's, with a text tower aligned to them."""
 
     def encode(self, texts):
         counts = [[text.split().count(word) for word in COLOURS + KINDS] for text in texts]
@@ -64,7 +64,7 @@ def test_the_fit_is_scikit_learns_logistic_regression(monkeypatch):
 
     scaled = image * probe.LENGTHS["image"] / image.var(0, correction=0).sum().sqrt()
     inputs = np.hstack([words.toarray(), scaled])
-    expected = LogisticRegression(C=2.0, tol=1e-8, max_iter=2000).fit(inputs, labels)
+    expected = LogisticRegression(alpha=1 / 2.0, tol=1e-8, max_iter=2000).fit(inputs, labels)
     np.testing.assert_allclose(ours.softmax(1).detach(), expected.predict_proba(inputs), atol=2e-3)
 
 

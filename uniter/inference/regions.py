@@ -79,7 +79,7 @@ class RegionFinder:
     @cached_property
     def text_embedders(self) -> dict[str, Embedder]:
         """Return the model's text towers, which share the detector's device and weights."""
-        return text_embedders(self.config, self.runtime, self._weights, cache=False)
+        return text_embedders(self.config, self._runtime, self._weights, cache=False)
 
     @property
     def identity(self) -> dict[str, Any]:

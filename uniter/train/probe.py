@@ -33,7 +33,7 @@ MAX_ROWS, MAX_LOGITS = 100_000, 50_000_000
 MAX_TERMS, MAX_TERM_WEIGHTS = 30_000, 5_000_000
 # The mean length of each block of features, once it is centred. TF-IDF's is 1.
 LENGTHS = {"image": 0.7, SENTENCE: 0.7, ALIGNED: 1.0, "product": 0.5, "similarities": 1.7}
-STRENGTHS = (0.25, 0.7, 2.0, 6.0, 20.0, 60.0, 200.0)  # inverse L2 penalties, as scikit-learn's C
+STRENGTHS = (0.25, 0.7, 2.0, 6.0, 20.0, 60.0, 200.0)  # inverse L2 penalties
 ITERATIONS = 25  # of L-BFGS for each, which starts from the last one's weights
 HELD_OUT = 5  # one image in this many chooses the penalty
 
