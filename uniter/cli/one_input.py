@@ -28,9 +28,9 @@ def add_example_arguments(parser: argparse.ArgumentParser) -> None:
     add("--features", metavar="DIR", action="append", help="a store that has --image")
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("model", metavar="MODEL", help="a folder, a hub id, or a .pt file of the original code")
+def add_model_arguments(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    kinds = "a folder, a hub id, or a .pt file of the original code"
+    parser.add_argument("model", metavar="MODEL", nargs="?" if optional else None, help=kinds)
 
     add = parser.add_argument_group("what the model does not say").add_argument
     add("--tokenizer", help="default: the model's own, or for a .pt file bert-base-cased")
@@ -62,16 +62,20 @@ def name_value_pairs(options: Iterable[str] | None) -> dict[str, str]:
     return dict(option.partition("=")[::2] for option in options or ())
 
 
-def open_predictor(arguments: argparse.Namespace) -> Any:
+def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the options of `Predictor.from_pretrained` that the user gave."""
     from uniter.extract import BoxRule
-    from uniter.inference.predictor import Predictor
 
     names = ("device", "precision", "tokenizer", "detector", "weights", "allow_other_detector")
-    return Predictor.from_pretrained(
-        arguments.model,
-        rule=arguments.num_boxes and BoxRule(*arguments.num_boxes),
-        **{name: getattr(arguments, name) for name in names},
-    )
+    options = {name: getattr(arguments, name) for name in names}
+    options["rule"] = arguments.num_boxes and BoxRule(*arguments.num_boxes)
+    return {name: value for name, value in options.items() if value}
+
+
+def open_predictor(arguments: argparse.Namespace) -> Any:
+    from uniter.inference.predictor import Predictor
+
+    return Predictor.from_pretrained(arguments.model, **model_options(arguments))
 
 
 def read_example(predictor: Any, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from uniter.errors import UniterError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "Without MODEL, SigLIP searches zero-shot, and --weights may name another one."
     add = parser.add_argument
     add("--top", type=int, default=5, metavar="N", help="hits for each query (default: 5)")
     add("--shortlist", type=int, metavar="N", help="to rerank; 0 for all (default: the model's)")
@@ -30,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--column", metavar="caption=HEADING", help="the table's heading for its captions")
     add_encoding_argument(group)
     add("--features", type=Path, metavar="DIR", help="a store, of which --image is a key")
-    one_input.add_model_arguments(parser)
+    one_input.add_model_arguments(parser, optional=True)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -44,14 +45,16 @@ def run(arguments: argparse.Namespace) -> None:
     sys.modules.setdefault("accelerate", None)  # type: ignore[arg-type]
     from uniter.inference.search import CaptionSearch, PhotoSearch, Search
 
-    predictor = one_input.open_predictor(arguments)
+    model, options = arguments.model, one_input.model_options(arguments)
+    if model is None and arguments.features:
+        options["features"] = arguments.features
     if arguments.captions:
-        search: Search = CaptionSearch(predictor, captions, arguments.index)
+        search: Search = CaptionSearch(model, captions, arguments.index, **options)
     else:
-        search = PhotoSearch(predictor, arguments.images, arguments.index)
+        search = PhotoSearch(model, arguments.images, arguments.index, **options)
     names = queries = arguments.text or arguments.image
     if arguments.features:
-        queries = predictor.processor.finder.look_up([arguments.features], names)
+        queries = search.scorer.finder.look_up([arguments.features], names)
     for number, (name, query) in enumerate(zip(names, queries, strict=True)):
         ranking = search(query, arguments.top, arguments.shortlist, refresh=number == 0)
         if arguments.json:
@@ -70,6 +73,12 @@ def _check(arguments: argparse.Namespace) -> None:
         raise UniterError(
             "Give --images DIR with --text TEXT, or --captions FILE with --image FILE."
         )
+    for name in ("tokenizer", "detector", "allow_other_detector"):
+        if arguments.model is None and getattr(arguments, name):
+            raise UniterError(
+                f"--{name.replace('_', '-')} needs a MODEL. Name one, or leave the option out to "
+                "search with SigLIP."
+            )
     one_input.check_paths(arguments, arguments.images, arguments.captions)
 
 

@@ -1,6 +1,7 @@
 """Searching photos with a text, and captions with a photo.
 
-A search makes a shortlist by embedding, and then reranks it with the joint model.
+A trained model makes a shortlist by embedding, and then reranks it by reading each pair jointly.
+Without one, SigLIP's own similarity ranks everything.
 """
 
 import json
@@ -9,35 +10,49 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import xxhash
 from tqdm import tqdm
 
+from uniter.data.cache import entry_name
 from uniter.data.dataset import listed
-from uniter.data.store import FeatureStore
+from uniter.data.store import FeatureStore, Manifest, Regions
 from uniter.data.store.format import MANIFEST, finished_shards
 from uniter.data.tables import Table
 from uniter.errors import UniterError
+from uniter.extract import BoxRule, Runtime
+from uniter.extract.text_vectors import (
+    TextEmbedder,
+    read_siglip_config,
+    rebuild_embedder,
+    text_tower_of,
+)
 from uniter.importers.captions import CAPTION, captions_in
 from uniter.inference.caption_file import CaptionFile
-from uniter.inference.examples import is_unicode, task_class
+from uniter.inference.examples import as_list, is_unicode, task_class
 from uniter.inference.photo_folder import FolderFeatures, Listing
 from uniter.inference.predictor import TOP, Predictor
+from uniter.inference.regions import RegionFinder
 from uniter.inference.search_index import Index, Memo
+from uniter.model.config import UniterConfig
 from uniter.objectives import itc
 
 logger = logging.getLogger(__name__)
 
 MAX_ITEMS = 10_000_000
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 64, 512
+SIGLIP = "google/siglip2-base-patch16-224"
 
 # The processor's argument `images`, its argument `text`, or both.
 Sides = dict[str, Any]
+# Returns [items], the cosine of each one's embedding with the query's.
+Cosines = Callable[[], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -71,11 +86,143 @@ class Items(NamedTuple):
     hit: Callable[[int], dict[str, Any]]
 
 
+class Scorer(Protocol):
+    """A scorer says how well texts and photos fit.
+
+    Attributes:
+        is_contrastive: whether it can `embed`.
+    """
+
+    finder: RegionFinder
+    device: torch.device
+    is_contrastive: bool
+    width: int
+
+    def fingerprint(self) -> str:
+        """Return a hash of all that decides the embeddings, which names them in an index."""
+
+    def embed(self, side: Sides) -> np.ndarray:
+        """Return the unit vectors [n, width] of one side."""
+
+    def score(
+        self, query: Sides, items: Items, cosines: Cosines, top: int, shortlist: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return the numbers [n] of the items that may be among the `top`, and their scores [n]."""
+
+
+class ModelScorer:
+    """A trained model scores a pair by the logit that `uniter evaluate` ranks it with."""
+
+    def __init__(self, model: Predictor | str | os.PathLike, **options: Any) -> None:
+        if not isinstance(model, Predictor):
+            model = Predictor.from_pretrained(model, **options)
+        elif options:
+            raise UniterError(f"Give {min(options)} to Predictor.from_pretrained, not the search.")
+        self._model: Any = model.model
+        if not task_class(self._model.config).ranks_pairs:
+            raise UniterError(
+                f"This model was finetuned for {model.task}, and cannot search. "
+                "Give a retrieval model or a pretrained one, or none to search zero-shot."
+            )
+        if names := self._model.config.vector_names:
+            raise UniterError(
+                f"This model needs the ready vector {names[0]!r}, which a search does not have. "
+                "Give one that reads only text and regions."
+            )
+        self._processor, self.finder = model.processor, model.processor.finder
+        self.device, self.is_contrastive = self._model.device, self._model.is_contrastive
+        self.width = getattr(self._model, "embedding_width", itc.WIDTH)
+
+    def fingerprint(self) -> str:
+        fields = self._model.config.to_dict()
+        fields |= dict.fromkeys(["_name_or_path", "transformers_version"])
+        digest = xxhash.xxh3_64(json.dumps(fields, sort_keys=True).encode())
+        assert self._processor.tokenizer
+        digest.update(self._processor.tokenizer.backend_tokenizer.to_str().encode())
+        for tensor in self._model.state_dict().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+        return digest.hexdigest()
+
+    @torch.inference_mode()
+    def embed(self, side: Sides) -> np.ndarray:
+        texts, images = self._model.get_embeddings(**self._processor(**side).to(self.device))
+        return _finite(texts if "text" in side else images)
+
+    def score(
+        self, query: Sides, items: Items, cosines: Cosines, top: int, shortlist: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        numbers = np.arange(len(items.keys))
+        if self.is_contrastive:
+            size = self._model.config.task["shortlist"] if shortlist is None else shortlist
+            if size and (size := max(size, top)) < len(numbers):
+                numbers = np.sort((-cosines()).argpartition(size)[:size])
+        batches = _batches(numbers, self.device)
+        progress = tqdm(batches, "Scoring", unit=" batches", leave=False, delay=2)
+        return numbers, np.concatenate([self._logits(query | items.side(b)) for b in progress])
+
+    @torch.inference_mode()
+    def _logits(self, sides: Sides) -> np.ndarray:
+        return _finite(self._model.match_logits(**self._processor(**sides).to(self.device)))
+
+
+class SiglipScorer:
+    """SigLIP scores a pair by the cosine of its two vectors. Each tower loads when it is needed.
+
+    Args:
+        features: a store that the photos come from, whose SigLIP is then the default.
+        weights: a hub id or a saved folder.
+    """
+
+    is_contrastive = True
+
+    def __init__(
+        self,
+        features: Path | str | None = None,
+        weights: Path | str | None = None,
+        rule: BoxRule | None = None,
+        device: torch.device | str | None = None,
+        precision: str | None = None,
+    ) -> None:
+        runtime = Runtime(device, precision)
+        if features:
+            manifest = Manifest.read(Path(features))
+            self._texts, identity = (
+                _text_tower(features, manifest, weights, runtime),
+                manifest.detector,
+            )
+        else:
+            weights = weights or SIGLIP
+            self._texts = TextEmbedder({"name": "siglip", "weights": weights}, runtime)
+            # The preset's identity, under which a model that was trained on it finds the features.
+            image_size = read_siglip_config(weights).vision_config.image_size
+            identity = self._texts.identity | {"image_size": image_size}
+        logger.info("No model is named, so this is a zero-shot search by %s", identity["weights"])
+        self.device, self.width = runtime.device, self._texts.width
+        config = UniterConfig(detector=identity, feature_size=self.width)
+        self.finder = RegionFinder(config, weights=weights, rule=rule or BoxRule(), runtime=runtime)
+
+    def fingerprint(self) -> str:
+        return entry_name(self._texts.identity, self._texts.runtime.dtype)[:16]
+
+    def embed(self, side: Sides) -> np.ndarray:
+        if "text" in side:
+            vectors = self._texts.embed(as_list(side["text"]), cache=False)  # The index keeps them.
+        else:
+            vectors = np.stack(list(map(_whole_image, side["images"])))
+        return _finite(F.normalize(torch.from_numpy(vectors).float()))
+
+    def score(
+        self, query: Sides, items: Items, cosines: Cosines, top: int, shortlist: int | None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        return np.arange(len(items.keys)), cosines()
+
+
 class Search:
     """A model and a collection. A subclass reads the collection and checks the queries.
 
     Args:
         model: a `Predictor`, or what `Predictor.from_pretrained` takes along with `options`.
+            With None the search is zero-shot, and `options` are those of `SiglipScorer`.
         index: its folder. The default is in the user's cache.
     """
 
@@ -83,7 +230,7 @@ class Search:
 
     def __init__(
         self,
-        model: Predictor | str | os.PathLike,
+        model: Predictor | str | os.PathLike | None,
         collection: Path | str,
         index: Path | str | None = None,
         **options: Any,
@@ -91,25 +238,15 @@ class Search:
         self.collection = Path(collection).absolute()
         self._check_collection()
         self.index = Index(index, self.collection)
-        if not isinstance(model, Predictor):
-            model = Predictor.from_pretrained(model, **options)
-        elif options:
-            raise UniterError(f"Give {min(options)} to Predictor.from_pretrained, not the search.")
-        self._model: Any = model.model
-        self._processor, self._lock = model.processor, threading.RLock()
+        if model is None:
+            store = {"features": self.collection} if _is_store(self.collection) else {}
+            self.scorer: Scorer = SiglipScorer(**options | store)
+        else:
+            self.scorer = ModelScorer(model, **options)
+        self._lock = threading.RLock()
         self._items: Items | None = None
         self._left_out: list[str] = []
-        if not task_class(self._model.config).ranks_pairs:
-            raise UniterError(
-                f"This model was finetuned for {model.task}, and cannot search. "
-                "Give a retrieval model or a pretrained one."
-            )
-        if names := self._model.config.vector_names:
-            raise UniterError(
-                f"This model needs the ready vector {names[0]!r}, which a search does not have. "
-                "Give one that reads only text and regions."
-            )
-        if not self._model.is_contrastive:
+        if not self.scorer.is_contrastive:
             logger.warning(
                 "This model has no contrastive head, so each query scores all %s. To search "
                 "many quickly, finetune it for retrieval with task.contrastive=true.",
@@ -123,7 +260,7 @@ class Search:
 
         Args:
             shortlist: how many to rerank, and never fewer than `top`. 0 means all. The default is
-                the model's own.
+                the model's own. A zero-shot search always scores all.
             refresh: whether to look for changes in the collection first.
         """
         if top < 1 or (shortlist or 0) < 0:
@@ -133,10 +270,9 @@ class Search:
             if refresh or not self._items:
                 self.refresh()
             assert self._items
-            keys, side, hit = self._items
-            numbers = self._shortlist(query, len(keys), top, shortlist)
-            batches = tqdm(self._batches(numbers), "Scoring", unit=" batches", leave=False, delay=2)
-            scores = np.concatenate([self._score(query | side(batch)) for batch in batches])
+            keys, _, hit = self._items
+            cosines = partial(self._cosines, query)
+            numbers, scores = self.scorer.score(query, self._items, cosines, top, shortlist)
             best = (-scores).argsort(kind="stable")[:top]
             hits = [hit(int(numbers[i])) | {"score": float(scores[i])} for i in best]
             reranked = len(numbers) if len(numbers) < len(keys) else None
@@ -147,8 +283,8 @@ class Search:
 
         def embed(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
             assert items
-            for batch in self._batches(numbers):
-                yield from zip(batch, self._embed(items.side(batch)), strict=True)
+            for batch in _batches(numbers, self.scorer.device):
+                yield from zip(batch, self.scorer.embed(items.side(batch)), strict=True)
 
         with self._lock:
             previous, self._items = self._items, None
@@ -160,47 +296,19 @@ class Search:
             if left_out and left_out != self._left_out:
                 logger.warning("Left out of the search:\n%s", listed(left_out))
             is_unchanged = previous and np.array_equal(items.keys, previous.keys)
-            if self._model.is_contrastive and not is_unchanged:
+            if self.scorer.is_contrastive and not is_unchanged:
                 self._embedding_rows = self._embeddings.rows(items.keys, embed, "Embedding")
             self._items, self._left_out = items, left_out
 
-    def _shortlist(self, query: Sides, count: int, top: int, size: int | None) -> np.ndarray:
-        """Return the numbers of the items to rerank, out of `count`."""
-        if not self._model.is_contrastive:
-            return np.arange(count)
-        size = self._model.config.task["shortlist"] if size is None else size
-        if not size or (size := max(size, top)) >= count:
-            return np.arange(count)
-        [embedding] = self._embed(query)
-        similarities = np.concatenate([piece @ embedding for piece in self._embeddings.pieces])
-        return np.sort((-similarities[self._embedding_rows]).argpartition(size)[:size])
-
-    def _batches(self, numbers: np.ndarray) -> list[list[int]]:
-        size = CPU_BATCH_SIZE if self._model.device.type == "cpu" else GPU_BATCH_SIZE
-        return [numbers[start : start + size].tolist() for start in range(0, len(numbers), size)]
-
-    @torch.inference_mode()
-    def _embed(self, side: Sides) -> np.ndarray:
-        """Return the embeddings [n, itc.WIDTH] of one side."""
-        texts, images = self._model.get_embeddings(**self._processor(**side).to(self._model.device))
-        return _finite(texts if "text" in side else images)
-
-    @torch.inference_mode()
-    def _score(self, sides: Sides) -> np.ndarray:
-        """Return the logits [pairs] by which `uniter evaluate` ranks them."""
-        return _finite(self._model.match_logits(**self._processor(**sides).to(self._model.device)))
+    def _cosines(self, query: Sides) -> np.ndarray:
+        [embedding] = self.scorer.embed(query)
+        cosines = np.concatenate([piece @ embedding for piece in self._embeddings.pieces])
+        return cosines[self._embedding_rows]
 
     @cached_property
     def _embeddings(self) -> Memo:
-        """Open the embeddings, named by a hash of all that decides them but the model's path."""
-        fields = self._model.config.to_dict()
-        fields |= dict.fromkeys(["_name_or_path", "transformers_version"])
-        digest = xxhash.xxh3_64(json.dumps(fields, sort_keys=True).encode())
-        assert self._processor.tokenizer
-        digest.update(self._processor.tokenizer.backend_tokenizer.to_str().encode())
-        for tensor in self._model.state_dict().values():
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
-        return Memo(self.index, f"embeddings-{self.kind}-{digest.hexdigest()}", ("<f4", itc.WIDTH))
+        name = f"embeddings-{self.kind}-{self.scorer.fingerprint()}"
+        return Memo(self.index, name, ("<f4", self.scorer.width))
 
     def _check_size(self, count: int) -> None:
         if count > MAX_ITEMS:
@@ -236,8 +344,8 @@ class PhotoSearch(Search):
 
     def _read(self) -> tuple[Items | None, list[str]]:
         folder = self.collection
-        if (folder / MANIFEST).exists() and finished_shards(folder):
-            [store] = self._processor.finder.open_stores([folder])
+        if _is_store(folder):
+            [store] = self.scorer.finder.open_stores([folder])
             self._check_size(len(store))
             return _stored_items(store, np.arange(len(store)), lambda n: store.keys[n].as_py()), []
 
@@ -253,7 +361,7 @@ class PhotoSearch(Search):
 
     @cached_property
     def _features(self) -> FolderFeatures:
-        return FolderFeatures(self.index, self._processor.finder)
+        return FolderFeatures(self.index, self.scorer.finder)
 
     def _query(self, query: Any) -> Sides:
         if not (isinstance(query, str) and query.strip() and is_unicode(query)):
@@ -276,7 +384,7 @@ class CaptionSearch(Search):
 
     def __init__(
         self,
-        model: Predictor | str | os.PathLike,
+        model: Predictor | str | os.PathLike | None,
         collection: CaptionFile | Path | str,
         index: Path | str | None = None,
         *,
@@ -311,7 +419,38 @@ class CaptionSearch(Search):
         return self._contents
 
     def _query(self, query: Any) -> Sides:
-        return {"images": self._processor.regions([query])}
+        return {"images": self.scorer.finder.find([query], [None])}
+
+
+def _text_tower(
+    store: Path | str, manifest: Manifest, weights: Path | str | None, runtime: Runtime
+) -> TextEmbedder:
+    """Return the text tower that a store's features are aligned with, or refuse the store."""
+    if not (tower := text_tower_of(manifest.detector)):
+        raise UniterError(
+            f"{store} holds features from {manifest.detector.get('name')!r}, and a search without "
+            "a model needs SigLIP's. Name a model that was trained on them, give the photos "
+            "themselves, or extract those into a new store with --detector siglip."
+        )
+    embedder = rebuild_embedder(tower, weights, runtime)
+    if embedder.identity != tower:
+        raise UniterError(
+            f"{store} holds features from the SigLIP {tower['weights']}, which {weights} is not. "
+            "Give that one in --weights."
+        )
+    if not BoxRule.from_settings(manifest.settings):
+        logger.warning("%s has supplied boxes, so only each photo's largest is searched", store)
+    return embedder
+
+
+def _whole_image(regions: Regions) -> np.ndarray:
+    """Return the features [width] of the largest box."""
+    sides = regions.boxes[:, 2:] - regions.boxes[:, :2]
+    return regions.features[sides.prod(1).argmax()]
+
+
+def _is_store(folder: Path) -> bool:
+    return (folder / MANIFEST).exists() and bool(finished_shards(folder))
 
 
 def _stored_items(
@@ -324,6 +463,11 @@ def _stored_items(
         side=lambda numbers: {"images": list(map(store.finite_regions, rows[numbers].tolist()))},
         hit=lambda number: {"image": name(number)},
     )
+
+
+def _batches(numbers: np.ndarray, device: torch.device) -> list[list[int]]:
+    size = CPU_BATCH_SIZE if device.type == "cpu" else GPU_BATCH_SIZE
+    return [numbers[start : start + size].tolist() for start in range(0, len(numbers), size)]
 
 
 def _finite(values: torch.Tensor) -> np.ndarray:

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.extract.conftest import picture, save_text_model, siglip_model, siglip_weights  # noqa: F401
 from tests.inference.search.photos import Reader, draw
 from tests.runs import finetune
 from uniter import Predictor

@@ -12,19 +12,19 @@ from uniter import Predictor
 from uniter.errors import UniterError
 from uniter.extract import BoxRule
 from uniter.inference import photo_folder
-from uniter.inference.search import CaptionSearch, PhotoSearch, Search
+from uniter.inference.search import CaptionSearch, ModelScorer, PhotoSearch
 
 
 @pytest.fixture
 def embedded(monkeypatch):
     """How many photos or captions, but not queries, each batch had."""
-    counts, embeddings = [], Search._embed
+    counts, embeddings = [], ModelScorer.embed
 
     def counting(self, sides):
         counts.extend(len(side) for side in sides.values() if not isinstance(side, str))
         return embeddings(self, sides)
 
-    monkeypatch.setattr(Search, "_embed", counting)
+    monkeypatch.setattr(ModelScorer, "embed", counting)
     return counts
 
 
