@@ -56,7 +56,9 @@ class TextEmbedder:
         # By length, so that a batch has little padding, and alike for all ranks.
         distinct = sorted(set(texts), key=lambda text: (len(text), text))
         vectors = np.empty((len(distinct), self.width), np.float32)
-        with tqdm(desc="Embedding", total=len(distinct), unit=" texts", delay=1) as progress:
+        with tqdm(
+            desc="Embedding", total=len(distinct), unit=" texts", delay=1, leave=cache
+        ) as progress:
             if cache and distinct:
                 self._fill_through_cache(vectors, distinct, progress)
             elif distinct:

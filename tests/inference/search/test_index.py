@@ -12,7 +12,8 @@ from uniter import Predictor
 from uniter.errors import UniterError
 from uniter.extract import BoxRule
 from uniter.inference import photo_folder
-from uniter.inference.search import CaptionSearch, ModelScorer, PhotoSearch
+from uniter.inference.scorers import ModelScorer
+from uniter.inference.search import CaptionSearch, PhotoSearch
 
 
 @pytest.fixture

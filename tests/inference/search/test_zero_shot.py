@@ -23,7 +23,7 @@ from uniter.cli.main import main
 from uniter.data.store import FeatureStore, StoreWriter
 from uniter.extract import build_detector, extract
 from uniter.extract.detectors.siglip import Siglip
-from uniter.inference.search import SIGLIP
+from uniter.inference.scorers import SIGLIP
 
 TEXTS = ["A red cat", "two dogs", "hen"]
 RUNTIME = {"device": "cpu", "precision": "fp32"}
