@@ -20,15 +20,13 @@ from uniter.train import signals
 
 # Each has a module of its name in this package, with `add_arguments` and `run`.
 COMMANDS = (
-    "import extract check pretrain finetune evaluate predict search explain report compare "
-    "analyse bench demo"
+    "fit import extract check pretrain finetune evaluate predict search explain report "
+    "compare analyse bench demo"
 ).split()
-TRAINING = ("pretrain", "finetune", "compare")
+TRAINING = ("fit", "pretrain", "finetune", "compare")
 FIRST_STEPS = """\
 from photos and a table of image, question and answer, to a model:
-  uniter extract photos --out data/features --detector dino
-  uniter import vqa questions.csv --out data/questions --holdout 0.1
-  uniter finetune vqa-tiny
+  uniter fit questions.csv --images photos --out runs/vqa
   uniter predict runs/vqa/model --image new.jpg --text "What is on the table?"
 """
 

@@ -1,0 +1,200 @@
+"""`fit` goes from a table and photos to a model, by the calls that a user could make by hand."""
+
+import hashlib
+import json
+import os
+import shlex
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from math import inf
+from pathlib import Path
+from statistics import fmean
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import yaml
+from filelock import FileLock, Timeout
+
+from uniter.auto.examples import NO_TEXT, Examples, read_examples
+from uniter.auto.recipe import choose_recipe, is_english, task_settings
+from uniter.auto.report import write_report
+from uniter.data.store.format import MANIFEST, Manifest
+from uniter.errors import UniterError
+from uniter.extract import Detector, extract
+from uniter.extract.detectors import choose_detector
+from uniter.extract.sources import SourceFile, open_images
+from uniter.extract.text_vectors import text_tower_of
+from uniter.files import atomic, read_json, remove_leftovers, write_json
+from uniter.inference.predictor import Predictor
+from uniter.loading.parts import load_tokenizer
+from uniter.tasks.task import Task
+from uniter.train.config import FinetuneConfig
+from uniter.train.config_file import load_config
+from uniter.train.finetune import finetune
+
+RECORD, CONFIG = "fit.json", "config.yaml"
+WEIGHTS = ("model", "checkpoints", "best")
+WRITTEN = (RECORD, CONFIG, "examples", "report.html", "predictions", "run.json", "log.jsonl")
+
+
+class PhotoPredictor(Predictor):
+    """The predictor of a table without texts, which supplies the text that stood in for them."""
+
+    def open(self, examples: Sequence[Mapping[str, Any]]) -> Task:
+        return super().open([{**example, "text": NO_TEXT} for example in examples])
+
+
+def fit(
+    table: str | os.PathLike,
+    images: str | os.PathLike,
+    out: str | os.PathLike,
+    task: str | None = None,
+    minutes: float = 15,
+    *,
+    columns: Mapping[str, str] | None = None,
+    detector: Detector | str | None = None,
+    settings: Sequence[str] = (),
+    encoding: str = "utf-8",
+) -> Predictor:
+    """Train a model in `out` on a table and its photos, or resume doing so, and report on it.
+
+    Args:
+        images: a folder, a zip or a tar.
+        task: vqa, retrieval, classification, multilabel or regression. By default the columns tell.
+        minutes: caps the steps, at those that should fit in what extraction leaves of this time.
+        columns: the heading of the image, text, label or split, or "" for none.
+        detector: by default `siglip`, or that of a feature store which is in `out` already.
+        settings: `key=value` overrides of the config that is chosen.
+    """
+    deadline = time.monotonic() + 60 * minutes
+    if not 0 < minutes < inf:
+        raise UniterError(f"--minutes is {minutes}. Give a number above 0.")
+    if not isinstance(table, str | os.PathLike):
+        raise UniterError(f"Give the table as a file's path, not as a {type(table).__name__}.")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        raise UniterError(f"fit takes one process. Launch `uniter finetune OUT/{CONFIG}` instead.")
+    out, store = Path(out).resolve(), Path(out).resolve() / "features"
+    with open_images([Path(images)]) as photos:
+        files = {file.key: file for file in photos}
+        examples = read_examples(Path(table), list(files), task, columns or {}, encoding)
+        print(examples.choice, flush=True)
+        # A mistake in the settings should show before the slow part.
+        config = _choose_config(examples, len(examples.rows), minutes, out, settings)
+        digest = hashlib.sha256(json.dumps(examples.rows).encode()).hexdigest()
+        request = {"task": examples.task, "rows or photos": digest, "minutes": minutes}
+        with _claim(out, request | {"settings": list(settings)}):
+            detector = _open_detector(store, detector, config)
+            _extract(Path(images), files, examples.photos, store, detector)
+            if not (out / CONFIG).exists():
+                print(summary := examples.write(out / "examples", store))
+                left = (deadline - time.monotonic()) / 60
+                config = _choose_config(examples, summary.splits["train"], left, out, settings)
+                _write_config(out / CONFIG, config.model_dump(mode="json", exclude_unset=True))
+            config = load_config(FinetuneConfig, out / CONFIG, _paths(out))
+            print(
+                f"Training {config.model.checkpoint or config.model.preset} for {config.steps:,} "
+                f"steps of {config.examples_per_step}, as {out / CONFIG} says.",
+                flush=True,
+            )
+            model = finetune(config)
+            predictor_class = Predictor if examples.has_text else PhotoPredictor
+            predictor = predictor_class.from_pretrained(model, detector=detector)
+            scores = write_report(config, predictor, files, examples.choice)
+    text = "TEXT" if examples.has_text else NO_TEXT
+    verb, where = ("predict", ["--image", "PHOTO"])
+    if config.task_class().ranks_pairs:
+        verb, where = "search", ["--images", str(images)]
+    command = shlex.join(["uniter", verb, str(model), *where, "--text", text])
+    print(f"\n{scores}\nCurves and mistakes: {out / 'report.html'}\nTry it: {command}")
+    return predictor
+
+
+def _choose_config(
+    examples: Examples, count: int, minutes: float, out: Path, settings: Sequence[str]
+) -> FinetuneConfig:
+    """Return the config for `count` training examples, with the user's `settings` applied."""
+    texts, task = [row["text"] for row in examples.rows], examples.task
+    mean_words = fmean(len(text.split()) for text in texts)
+
+    def build(english: bool) -> FinetuneConfig:
+        values = {"task": task_settings(task, examples.rows), "data": {"validation_split": "val"}}
+        values |= choose_recipe(
+            task, count, mean_words, english, torch.cuda.is_available(), minutes
+        )
+        if not examples.has_text:
+            values["probe"] = {"sentence_encoder": None}
+        with TemporaryDirectory() as scratch:
+            _write_config(path := Path(scratch, CONFIG), values)
+            return load_config(FinetuneConfig, path, [*settings, *_paths(out)])
+
+    config = build(english=True)
+    return config if is_english(texts, load_tokenizer(config.model)) else build(english=False)
+
+
+def _paths(out: Path) -> list[str]:
+    """Return the overrides that keep a run in its folder, even once that has moved."""
+    return [f"output={out}", *(f"data.{name}={out / name}" for name in ("examples", "features"))]
+
+
+def _write_config(path: Path, values: dict[str, Any]) -> None:
+    with atomic(path) as scratch:
+        scratch.write_text(yaml.safe_dump(values, sort_keys=False))
+
+
+@contextmanager
+def _claim(out: Path, request: dict[str, Any]) -> Iterator[None]:
+    """Lock the folder for this request. Until it has weights, it may go to another request."""
+    record = read_json(out / RECORD) if (out / RECORD).is_file() else None
+    if not (isinstance(record, dict) and record.keys() == request.keys()):
+        names = *WRITTEN, *WEIGHTS, *["features"] * (not (out / "features" / MANIFEST).exists())
+        if taken := [out / name for name in names if os.path.lexists(out / name)]:
+            raise UniterError(f"{taken[0]} exists, and fit did not make it. Give another --out.")
+    elif (changed := [key for key in request if request[key] != record[key]]) and any(
+        any((out / name).glob("[!.]*")) for name in WEIGHTS
+    ):
+        raise UniterError(
+            f"{out} holds a run that began with other {' and '.join(changed)}. To resume it, undo "
+            "the change to the table or the options. To start anew, give another --out; a copy of "
+            f"{out / 'features'} in it saves extracting the photos again."
+        )
+    try:
+        lock = FileLock(out / ".fit.lock", blocking=False).acquire()
+    except Timeout as error:
+        raise UniterError(f"Another fit is using {out}. Wait, or give another --out.") from error
+    with lock:
+        if record != request:
+            (out / CONFIG).unlink(missing_ok=True)
+            write_json(out / RECORD, request)
+        yield
+
+
+def _open_detector(
+    store: Path, detector: Detector | str | None, config: FinetuneConfig
+) -> Detector:
+    """Return the detector, which makes soft labels only for a store that has them already."""
+    if not isinstance(detector, Detector):
+        detector = choose_detector(store, detector)
+    if config.probe and config.task_class().ranks_pairs and not text_tower_of(detector.identity):
+        raise UniterError("Captions start from SigLIP. Leave out --detector, or set probe=null.")
+    has_labels = (store / MANIFEST).exists() and Manifest.read(store).num_classes
+    return detector if has_labels else detector.without_soft_labels()
+
+
+def _extract(
+    images: Path, files: Mapping[str, SourceFile], keys: set[str], store: Path, detector: Detector
+) -> None:
+    """Extract the photos of these keys. If there are others, a folder of links stands in."""
+    remove_leftovers(store.parent, "photos")
+    with TemporaryDirectory(".partial", ".photos.", store.parent) as scratch:
+        has_others = len(keys) < len(files)
+        for key in keys if has_others else ():
+            if not (link := Path(scratch, key)).resolve().is_relative_to(scratch):
+                raise UniterError(f"{key!r} in {images} leads out of it. Pack the photos again.")
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if (original := files[key].source / key).is_file():
+                link.symlink_to(original.resolve())
+            else:
+                link.write_bytes(files[key].read())
+        print(extract(scratch if has_others else images, store, detector))
