@@ -19,7 +19,7 @@ from uniter.data.examples import ExampleTable
 from uniter.data.store import FeatureStore
 from uniter.errors import UniterError
 from uniter.extract import build_detector
-from uniter.extract.text_vectors import TextEmbedder
+from uniter.extract.detectors.text_vectors import TextEmbedder
 from uniter.tasks.finetuning.predictions import write_csv
 
 COLOURS = ["red", "green", "blue"]

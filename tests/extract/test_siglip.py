@@ -14,8 +14,8 @@ from uniter.errors import UniterError
 from uniter.extract import BoxRule, Runtime, build_detector, extract
 from uniter.extract.detectors import rebuild_detector
 from uniter.extract.detectors.describer import _whole_image_first
+from uniter.extract.detectors.text_vectors import TextEmbedder, text_tower_of
 from uniter.extract.loop import find_regions
-from uniter.extract.text_vectors import TextEmbedder, text_tower_of
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 
 from uniter.errors import UniterError
-from uniter.extract.text_vectors import TextEmbedder, rebuild_embedder, text_tower_of
+from uniter.extract.detectors.text_vectors import TextEmbedder, rebuild_embedder, text_tower_of
 
 TEXTS = ["a longer text than the others", "Cat", "", "dog", "Cat", "a " * 100]
 WORDS = ["".join(letters) for letters in itertools.product("abcdefghi", repeat=3)]

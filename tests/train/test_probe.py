@@ -15,7 +15,7 @@ from tests.tasks.problems import COLOURS, KINDS
 from uniter import PhotoSearch, Predictor, UniterForClassification
 from uniter.analysis.analyse import analyse
 from uniter.data.store import FeatureStore, StoreWriter
-from uniter.extract.text_vectors import TextEmbedder
+from uniter.extract.detectors.text_vectors import TextEmbedder
 from uniter.train import probe
 from uniter.train.evaluate import evaluate
 

@@ -24,8 +24,8 @@ from uniter.data.store.format import MANIFEST, Manifest
 from uniter.errors import UniterError
 from uniter.extract import Detector, extract
 from uniter.extract.detectors import choose_detector
+from uniter.extract.detectors.text_vectors import text_tower_of
 from uniter.extract.sources import SourceFile, open_images
-from uniter.extract.text_vectors import text_tower_of
 from uniter.files import atomic, read_json, remove_leftovers, write_json
 from uniter.inference.predictor import Predictor
 from uniter.loading.parts import load_tokenizer
@@ -37,13 +37,6 @@ from uniter.train.finetune import finetune
 RECORD, CONFIG = "fit.json", "config.yaml"
 WEIGHTS = ("model", "checkpoints", "best")
 WRITTEN = (RECORD, CONFIG, "examples", "report.html", "predictions", "run.json", "log.jsonl")
-
-
-class PhotoPredictor(Predictor):
-    """The predictor of a table without texts, which supplies the text that stood in for them."""
-
-    def open(self, examples: Sequence[Mapping[str, Any]]) -> Task:
-        return super().open([{**example, "text": NO_TEXT} for example in examples])
 
 
 def fit(
@@ -86,7 +79,7 @@ def fit(
         request = {"task": examples.task, "rows or photos": digest, "minutes": minutes}
         with _claim(out, request | {"settings": list(settings)}):
             detector = _open_detector(store, detector, config)
-            _extract(Path(images), files, examples.photos, store, detector)
+            print(extract(Path(images), store, detector, only=examples.photos))
             if not (out / CONFIG).exists():
                 print(summary := examples.write(out / "examples", store))
                 left = (deadline - time.monotonic()) / 60
@@ -99,14 +92,13 @@ def fit(
                 flush=True,
             )
             model = finetune(config)
-            predictor_class = Predictor if examples.has_text else PhotoPredictor
-            predictor = predictor_class.from_pretrained(model, detector=detector)
+            predictor = Predictor.from_pretrained(model, detector=detector)
             scores = write_report(config, predictor, files, examples.choice)
-    text = "TEXT" if examples.has_text else NO_TEXT
+    text = ["--text", "TEXT"] if examples.has_text else []
     verb, where = ("predict", ["--image", "PHOTO"])
     if config.task_class().ranks_pairs:
         verb, where = "search", ["--images", str(images)]
-    command = shlex.join(["uniter", verb, str(model), *where, "--text", text])
+    command = shlex.join(["uniter", verb, str(model), *where, *text])
     print(f"\n{scores}\nCurves and mistakes: {out / 'report.html'}\nTry it: {command}")
     return predictor
 
@@ -119,12 +111,16 @@ def _choose_config(
     mean_words = fmean(len(text.split()) for text in texts)
 
     def build(english: bool) -> FinetuneConfig:
-        values = {"task": task_settings(task, examples.rows), "data": {"validation_split": "val"}}
+        values: dict[str, Any] = {
+            "task": task_settings(task, examples.rows),
+            "data": {"validation_split": "val"},
+        }
         values |= choose_recipe(
             task, count, mean_words, english, torch.cuda.is_available(), minutes
         )
         if not examples.has_text:
             values["probe"] = {"sentence_encoder": None}
+            values["task"]["default_text"] = NO_TEXT
         with TemporaryDirectory() as scratch:
             _write_config(path := Path(scratch, CONFIG), values)
             return load_config(FinetuneConfig, path, [*settings, *_paths(out)])
@@ -180,21 +176,3 @@ def _open_detector(
         raise UniterError("Captions start from SigLIP. Leave out --detector, or set probe=null.")
     has_labels = (store / MANIFEST).exists() and Manifest.read(store).num_classes
     return detector if has_labels else detector.without_soft_labels()
-
-
-def _extract(
-    images: Path, files: Mapping[str, SourceFile], keys: set[str], store: Path, detector: Detector
-) -> None:
-    """Extract the photos of these keys. If there are others, a folder of links stands in."""
-    remove_leftovers(store.parent, "photos")
-    with TemporaryDirectory(".partial", ".photos.", store.parent) as scratch:
-        has_others = len(keys) < len(files)
-        for key in keys if has_others else ():
-            if not (link := Path(scratch, key)).resolve().is_relative_to(scratch):
-                raise UniterError(f"{key!r} in {images} leads out of it. Pack the photos again.")
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if (original := files[key].source / key).is_file():
-                link.symlink_to(original.resolve())
-            else:
-                link.write_bytes(files[key].read())
-        print(extract(scratch if has_others else images, store, detector))

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -60,6 +60,7 @@ def extract(
     part: int = 0,
     num_parts: int = 1,
     replace: bool = False,
+    only: Container[str] | None = None,
 ) -> Summary:
     """Add to the feature store `out` the images that it lacks.
 
@@ -70,6 +71,7 @@ def extract(
         part: which of `num_parts` equal shares of the images to take, counting from 0.
         replace: whether to extract anew a photo that differs from the one stored under its name.
             Otherwise that is an error.
+        only: the keys of the images to take, if not all.
     """
     if batch_size < 1:
         raise UniterError(f"The batch size is {batch_size}. Give 1 or more.")
@@ -81,7 +83,8 @@ def extract(
     sources = [images] if isinstance(images, Path | str) else images
     summary = Summary(Path(out) / f"unreadable-{part:04d}.jsonl")
 
-    with open_images([Path(source) for source in sources]) as files:
+    with open_images([Path(source) for source in sources]) as all_files:
+        files = [file for file in all_files if only is None or file.key in only]
         all_keys = [file.key for file in files]
         with_boxes = set(all_keys) if isinstance(boxes, BoxRule) else boxes.match(all_keys)
         if isinstance(boxes, SuppliedBoxes):
@@ -124,8 +127,8 @@ def _remove_changed(writer: StoreWriter, changed: list[SourceFile], replace: boo
         more = f" The same goes for {len(others):,} more." if others else ""
         raise UniterError(
             f"{first.key} in {first.source} is not the photo that {writer.folder} holds under "
-            f"that name.{more} If it has been edited, pass --replace. To keep both, rename it, or "
-            "extract the folder above both into a new store."
+            f"that name.{more} If it has been edited, extract it with --replace. To keep both, "
+            "rename it, or extract the folder above both into a new store."
         )
     writer.remove([file.key for file in changed])
 

@@ -64,6 +64,8 @@ def open_examples(
     finder: "RegionFinder",
 ) -> Task:
     """Open the task on dicts of the arguments of `Predictor.__call__`, which keep their order."""
+    if text := config.default_text:
+        examples = [{**example, "text": example.get("text") or text} for example in examples]
     present = {key for example in examples for key, value in example.items() if value is not None}
     vectors = {name for example in examples for name in example.get("vectors") or ()}
     required = required_columns(config, present)

@@ -17,7 +17,7 @@ from uniter.data.cache import entry_name
 from uniter.data.store import Manifest, Regions
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, Runtime
-from uniter.extract.text_vectors import (
+from uniter.extract.detectors.text_vectors import (
     TextEmbedder,
     read_siglip_config,
     rebuild_embedder,

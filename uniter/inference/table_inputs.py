@@ -83,7 +83,8 @@ class _RowReader:
         self.images = ["left", "right"] if is_pair else ["image"] * bool(required.images)
         self._texts = required.texts
         self._sides = () if task.has_fixed_outputs else ("width", "height")
-        self._optional = ("id", *task.optional_texts, *self._sides)
+        self._default = {"text": config.default_text} if config.default_text else {}
+        self._optional = ("id", *task.optional_texts, *self._sides, *self._default)
         self._first_texts: set[str] = set()
         self.problems: list[str] = []
         self.types = dict.fromkeys(["id", *self.images], pa.string())
@@ -95,7 +96,10 @@ class _RowReader:
         columns = [Column(n, ALIASES.get(n, ()), required=n not in self._optional) for n in names]
         for row, identifier in read_rows(table, columns, mapping):
             try:
-                examples = [self._example(single) | identifier for single in self._split(row)]
+                examples = [
+                    self._default | self._example(single) | identifier
+                    for single in self._split(row)
+                ]
             except UniterError as error:
                 self.problems.append(str(error))
                 examples = [{}]

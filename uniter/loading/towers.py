@@ -29,7 +29,7 @@ def text_embedders(
     """
 
     def embedder(identity: dict) -> Embedder:
-        from uniter.extract.text_vectors import rebuild_embedder
+        from uniter.extract.detectors.text_vectors import rebuild_embedder
 
         tower = rebuild_embedder(
             identity, weights if identity["name"] == ALIGNED else None, runtime

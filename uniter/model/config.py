@@ -77,6 +77,10 @@ class UniterConfig(PreTrainedConfig):
         return (self.task or {}).get("text_towers", [])
 
     @property
+    def default_text(self) -> str | None:
+        return (self.task or {}).get("default_text")
+
+    @property
     def head_size(self) -> int:
         return self.hidden_size // self.num_attention_heads
 

@@ -83,10 +83,16 @@ class TrainingPlan(Protocol):
 
 
 class TaskSettings(Section):
-    """The keys under `task`. `metric` picks the best checkpoint, in place of the task's default."""
+    """The keys under `task`.
+
+    Attributes:
+        metric: picks the best checkpoint, in place of the task's default.
+        default_text: what a prediction takes where it is given no text.
+    """
 
     name: str
     metric: str | None = None
+    default_text: str | None = None
 
 
 class Result(NamedTuple):

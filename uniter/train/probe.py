@@ -13,7 +13,7 @@ from torch import Tensor
 from uniter.batch import PackedBatch
 from uniter.data.example_data import ExampleData
 from uniter.errors import UniterError
-from uniter.extract.text_vectors import rebuild_embedder, text_tower_of
+from uniter.extract.detectors.text_vectors import rebuild_embedder, text_tower_of
 from uniter.fusion import DecisionFusion
 from uniter.fusion.registry import find_fusion
 from uniter.tasks.finetuning.model import UniterForTask

@@ -16,8 +16,8 @@ from uniter.data.text_files import read_lines
 from uniter.errors import UniterError
 from uniter.extract.detectors.base import Detections, Runtime
 from uniter.extract.detectors.describer import Describer
+from uniter.extract.detectors.text_vectors import TextEmbedder, read_siglip_config
 from uniter.extract.detectors.weights import load_tower
-from uniter.extract.text_vectors import TextEmbedder, read_siglip_config
 
 # An identity records none of these three, so changing one would spoil the stores that exist.
 VOCABULARY = Path(__file__).with_name("vocabulary.txt")
