@@ -25,11 +25,10 @@ from uniter.errors import UniterError
 from uniter.extract import Detector, extract
 from uniter.extract.detectors import choose_detector
 from uniter.extract.detectors.text_vectors import text_tower_of
-from uniter.extract.sources import SourceFile, open_images
-from uniter.files import atomic, read_json, remove_leftovers, write_json
+from uniter.extract.sources import open_images
+from uniter.files import atomic, read_json, write_json
 from uniter.inference.predictor import Predictor
 from uniter.loading.parts import load_tokenizer
-from uniter.tasks.task import Task
 from uniter.train.config import FinetuneConfig
 from uniter.train.config_file import load_config
 from uniter.train.finetune import finetune
