@@ -1,4 +1,8 @@
-"""Fusions by outer product: the tensor fusion network and its low-rank form."""
+"""Fusions by outer product: the tensor fusion network and its low-rank form.
+
+Adam moves all weights about equally far, so products of modalities would soon swamp the unimodal
+terms, and overfit. Both fusions therefore start as a sum of those terms, and leave it slowly.
+"""
 
 import math
 import os
@@ -10,11 +14,14 @@ import torch
 import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
+from transformers import initialization as init
 
 from uniter.errors import UniterError
 from uniter.fusion.base import FeatureFusion
 
 DEFAULT_WEIGHTS = 1 << 22
+FULL_RATE_FEATURES = 16  # past this many in TFN's outer product, its rate falls in proportion
+UNIMODAL_GAIN = 32  # how many times faster LMF's unimodal terms grow than its full product
 TRAINING_BYTES = 16  # for each weight: itself, its gradient and Adam's two moments, in float32
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
@@ -30,6 +37,7 @@ class TensorFusion(FeatureFusion):
         weight: [output_dim, *(width + 1 for each of `axes`)].
         split: the axes from here on form an outer product, which is multiplied by `weight`.
             The other axes are then contracted one by one. The split minimises the intermediates.
+        rate_multiplier: the share of the learning rate that `weight` and `bias` should get.
     """
 
     def __init__(
@@ -46,6 +54,9 @@ class TensorFusion(FeatureFusion):
         sizes = [min(input_dims[m], max_width) + 1 for m in self.axes]
         _check_memory(sizes, output_dim, memory_gib or _memory_gib())
         self.features = math.prod(sizes)
+        # An input with no projection to learn in would lose what a slow, narrow `weight` drops.
+        is_narrow = output_dim < sum(d for d in input_dims if d <= max_width)
+        self.rate_multiplier = 1 if is_narrow else min(1, FULL_RATE_FEATURES / self.features)
         self.split = min(
             range(len(sizes)),
             key=lambda k: output_dim * math.prod(sizes[:k]) + math.prod(sizes[k:]),
@@ -58,8 +69,11 @@ class TensorFusion(FeatureFusion):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        bound = self.features**-0.5
-        nn.init.uniform_(self.weight, -bound, bound)
+        weight = torch.zeros_like(self.weight)
+        for axis, size in enumerate(weight.shape[1:]):
+            index = [slice(-1) if other == axis else -1 for other in range(len(self.axes))]
+            weight[:, *index].normal_(std=(size - 1) ** -0.5)  # where the others give their 1
+        init.copy_(self.weight, weight)  # which spares a weight that transformers has loaded
         nn.init.zeros_(self.bias)
 
     def fuse(self, inputs: list[Tensor]) -> Tensor:
@@ -76,6 +90,9 @@ class LowRankFusion(FeatureFusion):
 
     This is a `TensorFusion` whose weights have rank `rank`. The product over modalities comes
     first. Summing first, as the paper's Equation 6 does, collapses to rank one.
+
+    The modalities take turns to lead the rank * output_dim products. The leader's factor starts as
+    a linear map and the others as constants, which multiply to `gain` and which w_r divides out.
     """
 
     def __init__(
@@ -83,15 +100,21 @@ class LowRankFusion(FeatureFusion):
     ) -> None:
         super().__init__(input_dims, output_dim)
         self.rank = rank
+        modalities = len(input_dims)
+        constant = UNIMODAL_GAIN ** (1 / max(modalities - 1, 1))
+        self.gain = constant ** (modalities - 1)
+        leaders = [(k * rank + r) % modalities for r in range(rank) for k in range(output_dim)]
         self.factors = nn.ModuleList(
-            Factor(width, rank * output_dim, 1 / len(input_dims)) for width in input_dims
+            Factor(width, [leader == m for leader in leaders], constant)
+            for m, width in enumerate(input_dims)
         )
         self.weight = nn.Parameter(torch.empty(rank))
         self.bias = nn.Parameter(torch.empty(output_dim))
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        nn.init.constant_(self.weight, self.rank**-0.5)
+        # The output gets unit variance, since a new linear layer keeps a third of its input's.
+        nn.init.constant_(self.weight, (3 / self.rank) ** 0.5 / self.gain)
         nn.init.zeros_(self.bias)
 
     def fuse(self, inputs: list[Tensor]) -> Tensor:
@@ -102,18 +125,18 @@ class LowRankFusion(FeatureFusion):
 class Factor(nn.Linear):
     """One modality's U_mr for all r, as a linear layer whose bias stands for the appended 1.
 
-    For inputs of unit variance, outputs start with unit variance, and the bias supplies all but
-    `input_variance` of it. Without so large a bias, a product of factors would be nearly all its
-    highest-order term, which is noise.
+    An output starts as a linear map of the input where `leads` is true, and else as `constant`.
     """
 
-    def __init__(self, in_features: int, out_features: int, input_variance: float) -> None:
-        self.input_variance = input_variance
-        super().__init__(in_features, out_features)
+    def __init__(self, in_features: int, leads: list[bool], constant: float) -> None:
+        self.leads, self.constant = leads, constant
+        super().__init__(in_features, len(leads))
 
     def reset_parameters(self) -> None:
-        nn.init.normal_(self.weight, std=(self.input_variance / self.in_features) ** 0.5)
-        nn.init.normal_(self.bias, std=(1 - self.input_variance) ** 0.5)
+        super().reset_parameters()
+        leads = self.weight.new_tensor(self.leads)
+        init.copy_(self.weight, self.weight * leads[:, None])
+        init.copy_(self.bias, self.constant * (1 - leads))
 
 
 def _default_max_width(input_dims: Sequence[int], output_dim: int) -> int:
