@@ -72,6 +72,15 @@ def test_sequential_mro_leaves_finished_stages_bit_identical(problems, tmp_path)
     assert moved == {name for name in first if model.stage_of(name) == 1} != set()
 
 
+def test_a_tfn_trains_its_tensor_slowly_and_its_projections_at_the_full_rate(problems, tmp_path):
+    settings = ["fusion={name: tfn, width: 4, options: {max_width: 15}}", "steps=2", "save_every=1"]
+    assert finetune(problems.config("vqa"), tmp_path, *settings) == 0
+    first, second = (load_file(tmp_path / f"checkpoints/{n}/model.safetensors") for n in (1, 2))
+    names = "fusion.method.weight", "fusion.method.projections.0.weight"
+    tensor, projection = ((second[name] - first[name]).abs().max().item() for name in names)
+    assert tensor / projection == pytest.approx(1 / 16, rel=0.2)
+
+
 def small_model(model_class, **fusion):
     torch.manual_seed(0)
     config = UniterConfig.from_preset("tiny", vocab_size=20, feature_size=4, fusion=fusion)

@@ -101,6 +101,8 @@ class Engine(ABC):
                 continue
             decay = settings.weight_decay if parameter.ndim > 1 else 0.0  # not biases or LayerNorm
             multiplier = 1.0 if name.startswith("uniter.") else settings.head_multiplier
+            owner = model.get_submodule(name.rpartition(".")[0])
+            multiplier *= getattr(owner, "rate_multiplier", 1)  # as a `TensorFusion` has
             options = GroupOptions(decay, multiplier, model.stage_of(name))
             self._groups.setdefault(options, {})[name] = parameter
         model.to(world.device, world.dtype)
