@@ -55,7 +55,7 @@ def mfeat(source: Path, work: Path) -> Arrays:
 def _sentence_vectors(texts: list[str]) -> np.ndarray:
     tokenizer = AutoTokenizer.from_pretrained(SENTENCE_ENCODER)
     model = AutoModel.from_pretrained(SENTENCE_ENCODER)
-    order, vectors = np.argsort([len(text) for text in texts]), []
+    order, vectors = np.argsort([len(tokenizer.tokenize(text)) for text in texts]), []
     for start in trange(0, len(texts), 64, desc="Encoding plots"):
         batch = [texts[i] for i in order[start : start + 64]]
         inputs = tokenizer(batch, padding=True, truncation=True, return_tensors="pt")
