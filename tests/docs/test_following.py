@@ -69,21 +69,22 @@ def follow(page, capsys):
 
 @pytest.mark.hub
 def test_a_reader_gets_what_the_pages_promise(scenes, capsys):
-    """One folder for all pages, so a step that a later page repeats finds its work done."""
-    printed = follow("README.md", capsys)
-    assert printed["predict"][0].split()[1] == NEW.ground
-    assert printed["python"][0].startswith(f"[{{'answer': '{NEW.ground}'")
-    best = re.findall(r"\S+\.jpg", printed["search"][0])[0]
-    assert scenes[best].colour == "red"
-    assert Path("words.png").read_bytes().startswith(b"\x89PNG")
-
+    """One folder serves all pages, as each goes on from the tutorial's data and models."""
     printed = follow("docs/tutorial.md", capsys)
     assert "No faults. Warnings: 0." in printed["check"][0]
     assert float(printed["evaluate"][0].split()[-1]) > 0.6
+    assert printed["predict"][0].split()[1] == NEW.ground
     assert printed["python"][0].split() == [NEW.ground, NEW.colour]
-    assert best in printed["python"][1]
+    best = re.findall(r"\S+\.jpg", printed["search"][0])[0]
+    assert scenes[best].colour == "red" and best in printed["python"][1]
     assert len(Path("answers.csv").read_text().splitlines()) == 1 + 3 * len(scenes)
     assert Path("runs/vqa/report.png").is_file() and "wall" in Path("why.html").read_text()
+
+    # The README's `fit` would download SigLIP, so the tutorial's run stands in for its folder.
+    Path("runs/q").symlink_to("vqa")
+    printed = follow("README.md", capsys)
+    assert printed["python"][0].startswith(f"[{{'answer': '{NEW.ground}'")
+    assert Path("words.png").read_bytes().startswith(b"\x89PNG")
 
     with patch.dict(OBJECTIVES), patch.dict(TASKS), patch.dict(FUSIONS):
         printed = follow("docs/extending.md", capsys)

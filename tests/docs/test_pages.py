@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 import pytest
 
 from tests.docs.pages import PAGES, ROOT, anchors, blocks, commands, links
-from uniter.cli.main import COMMANDS, build_parser, main
+from uniter.cli.main import COMMANDS, FIRST_STEPS, build_parser, main
 from uniter.config import Section
 from uniter.importers import FORMATS
 from uniter.importers.feature_formats import FEATURE_FORMATS
@@ -55,7 +55,7 @@ def test_code_parses_and_names_real_formats_presets_and_keys(page):
 
 @pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
 def test_commands_that_are_not_run_name_real_targets(page):
-    skipped = [words for block in blocks(page) if not block.runs for words in commands(block.text)]
+    skipped = shell_commands(page, runs=False)
     assert skipped
     for words in skipped:
         if words[0] == "make":
@@ -67,6 +67,27 @@ def test_commands_that_are_not_run_name_real_targets(page):
             assert pkgutil.resolve_name(project["scripts"]["uniter"]) is main
         else:
             assert parse_if_ours(words), words
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md"])
+def test_commands_that_are_run_need_no_siglip(page):
+    """It is too large for the tests to download, and is the default of these three."""
+    for words in shell_commands(page, runs=True):
+        arguments = build_parser().parse_args(words[1:])
+        if words[1] in ("fit", "extract"):
+            assert arguments.detector not in (None, "siglip"), words
+        assert words[1] != "search" or arguments.model, words
+
+
+def test_the_help_starts_as_the_readme_does():
+    _, *steps = commands(FIRST_STEPS)
+    _, *first_example = commands(blocks("README.md")[0].text)
+    assert steps == first_example
+
+
+def shell_commands(page, runs):
+    scripts = [block for block in blocks(page) if (block.language, block.runs) == ("sh", runs)]
+    return [words for script in scripts for words in commands(script.text)]
 
 
 def parse_if_ours(words):

@@ -26,8 +26,8 @@ COMMANDS = (
 TRAINING = ("fit", "pretrain", "finetune", "compare")
 FIRST_STEPS = """\
 from photos and a table of image, question and answer, to a model:
-  uniter fit questions.csv --images photos --out runs/vqa
-  uniter predict runs/vqa/model --image new.jpg --text "What is on the table?"
+  uniter fit questions.csv --images photos --out runs/q
+  uniter predict runs/q/model --image new.jpg --text "What colour is the wall?"
 """
 
 
