@@ -109,6 +109,7 @@ def test_a_saved_model_is_whole_and_every_way_to_it_agrees(problems, aligned, tm
     logits = UniterForClassification.from_pretrained(model)(
         **predictor.processor(images, texts)
     ).logits
+    assert not any(weight.requires_grad for weight in predictor.model.probe.parameters())
     assert logits.softmax(1).amax(1).tolist() == pytest.approx(scores, abs=1e-5)
 
 
@@ -164,3 +165,21 @@ def test_retrieval_starts_as_the_backbones_cosine(problems, aligned, tmp_path):
 def test_what_cannot_have_a_probe_is_refused(problems, tmp_path, capsys, task, override, message):
     assert finetune(problems.config(task), tmp_path, *PROBE, override) == 1
     assert message in capsys.readouterr().err
+
+
+def test_a_fusion_starts_at_zero_too_and_further_training_keeps_what_was_chosen(problems, tmp_path):
+    config, first = problems.config("multilabel"), tmp_path / "first"
+    settings = [*PROBE, "fusion.name=linear_sum", "optimizer.learning_rate=1e-12"]
+    assert finetune(config, first, *settings, "task.threshold=0.3", "task.default_text=what") == 0
+    predictor, image = (
+        Predictor.from_pretrained(first / "model"),
+        FeatureStore(problems.folder / "features")[0],
+    )
+    assert predictor.model.fusion([torch.randn(2, 32)] * 2).abs().max() < 1e-8
+    assert predictor(image) == predictor(image, "what")
+
+    start = [f"model.checkpoint={first / 'model'}", "model.from_scratch=false", "steps=1"]
+    assert finetune(config, tmp_path / "second", *start) == 0
+    further = Predictor.from_pretrained(tmp_path / "second" / "model").model
+    assert (further.settings["threshold"], further.config.default_text) == (0.3, "what")
+    torch.testing.assert_close(further.probe.state_dict(), predictor.model.probe.state_dict())

@@ -33,6 +33,8 @@ def compare(
     """
     if seeds < 1:
         raise UniterError("Give at least one seed.")
+    if config.probe:
+        raise UniterError("A probe reads all modalities, so it hides the fusions. Set probe=null.")
     results: Comparison = {}
     for variant, fusion in _variants(config, fusions).items():
         for seed in range(config.seed, config.seed + seeds):

@@ -21,7 +21,7 @@ MAX_LISTED = 10
 
 Arrays = dict[str, np.ndarray]
 # Maps texts to vectors [texts, width].
-Embedder = Callable[[Sequence[str]], np.ndarray]
+Embedder = Callable[[tuple[str, ...]], np.ndarray]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from uniter.batch import Vectors, padded, ranges, starts_of
-from uniter.data.dataset import Dataset
+from uniter.data.dataset import Dataset, MemoryData
 from uniter.data.examples import VECTOR_PREFIX, ExampleTable
 from uniter.errors import UniterError
 
@@ -62,16 +62,24 @@ class VectorColumn:
 
 
 class TextVectors:
-    """The vectors that one of a data set's `embedders` makes of some rows' texts, on first use."""
+    """The vectors that one of a data set's `embedders` makes of some rows' texts.
+
+    A table on disk is read again and again, so all its rows are embedded at the first use. Examples
+    in memory are predicted once, so they are embedded a batch at a time.
+    """
 
     def __init__(self, data: Dataset, name: str, rows: np.ndarray) -> None:
         self._data, self._name, self._rows = data, name, rows
 
-    @cached_property
-    def values(self) -> np.ndarray:
-        """Return [rows, width]."""
-        return self._data.embedders[self._name](self._data.column("text", self._rows).to_pylist())
-
     def take(self, examples: np.ndarray, rows: int) -> Vectors:
         """Return the examples' vectors, padded to `rows` rows."""
-        return Vectors.of(padded(self.values[examples], rows))
+        is_read_once = isinstance(self._data, MemoryData)
+        values = self._embed(self._rows[examples]) if is_read_once else self._all[examples]
+        return Vectors.of(padded(values, rows))
+
+    @cached_property
+    def _all(self) -> np.ndarray:
+        return self._embed(self._rows)
+
+    def _embed(self, rows: np.ndarray) -> np.ndarray:
+        return self._data.embedders[self._name](tuple(self._data.column("text", rows).to_pylist()))

@@ -176,6 +176,7 @@ class UniterProcessor:
         """
         if return_tensors != "pt":
             raise UniterError('UniterProcessor gives torch tensors only: return_tensors="pt".')
+        text = self.config.default_text if text is None else text
         has_layout = self._task.required.images > 1 or len(self._task.required.texts) > 1
         if more or (has_layout and images is not None and text is not None):
             examples = _as_examples({"image": images, "text": text, "boxes": boxes} | more)
@@ -202,7 +203,7 @@ class UniterProcessor:
             inputs.add_padded("attention_mask", list(map(len, ids)), input_ids=ids)
             if embedders := self.finder.text_embedders:
                 inputs["vectors"] = {
-                    name: torch.from_numpy(embed(texts)).repeat(count // len(texts), 1)
+                    name: torch.from_numpy(embed(tuple(texts))).repeat(count // len(texts), 1)
                     for name, embed in embedders.items()
                 }
         if regions:

@@ -78,8 +78,8 @@ class RegionFinder:
 
     @cached_property
     def text_embedders(self) -> dict[str, Embedder]:
-        """Return the model's text towers, which share the detector's device and weights."""
-        return text_embedders(self.config, self._runtime, self._weights, cache=False)
+        """Return the model's text towers, which run on the detector's device."""
+        return text_embedders(self.config, self._runtime, cache=False)
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -33,6 +33,8 @@ def write_card(folder: Path, config: UniterConfig, source: str = "MODEL") -> Non
     ]
     if config.has_encoder:
         parts.append("It needs region features from this detector. Others give wrong answers.")
+    if "probe" in (config.task or {}):
+        parts.append("Its config lists the words and word pairs that recur in its training texts.")
     if name != PRETRAINING and (labels := config.labels)[0] != "LABEL_0":
         shown = f"The first {MAX_LABELS_SHOWN} of " if len(labels) > MAX_LABELS_SHOWN else ""
         parts += ["## Labels", f"{shown}{len(labels):,}:", _json_block(labels[:MAX_LABELS_SHOWN])]
@@ -43,6 +45,8 @@ def _arguments(config: UniterConfig, example_call: str) -> str:
     arguments = [example_call] if config.has_encoder else []
     if None in map(BoxRule.from_settings, config.box_settings or ()) and config.has_encoder:
         arguments.append("boxes=[[10, 20, 200, 300], [150, 40, 320, 240]]")
+    if config.has_encoder and config.default_text:
+        arguments = ['"photo.jpg"', *arguments[1:]]
     if config.vector_names:
         named = ", ".join(f"{json.dumps(name)}: [...]" for name in config.vector_names)
         arguments.append(f"vectors={{{named}}}")
@@ -57,7 +61,7 @@ def _facts(config: UniterConfig, task: str) -> dict[str, Any]:
     if config.has_encoder:
         fields = ("num_hidden_layers", "hidden_size", "detector", "box_settings")
         facts |= {name: getattr(config, name) for name in fields}
-    return facts
+    return facts | ({"text_towers": config.text_towers} if config.text_towers else {})
 
 
 def _json_block(value: Any) -> str:

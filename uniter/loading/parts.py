@@ -98,8 +98,6 @@ class ModelParts:
             model = model_class(config)
         if self.settings.freeze_encoder and config.has_encoder:
             model.uniter.requires_grad_(False)
-        if probe := getattr(model, "probe", None):
-            probe.requires_grad_(False)
         return model
 
     def check_vocabulary(self) -> None:

@@ -86,6 +86,8 @@ def _with_head(
         trained_task(checkpoint) == settings.name
         and (fusion is None or _design(fusion) == _design(checkpoint.config.fusion or {}))
         and not (config.model.new_head or config.probe)
+        # A baseline reads the features themselves, so it is of no use with another detector's.
+        and not (config.model.new_projection and "text_towers" in (checkpoint.config.task or {}))
     )
     if not inputs.uses_first_rules:
         stored = checkpoint.fields.get("task") if keeps_head else None
@@ -130,7 +132,10 @@ def _design(fusion: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_structure_of(checkpoint: Checkpoint, settings: TaskSettings) -> TaskSettings:
-    """Take the settings that shape a kept head from its checkpoint, and refuse any others."""
+    """Take the settings that shape a kept head from its checkpoint, and refuse any others.
+
+    Those that were chosen for it stay too, unless the config has its own.
+    """
     stored = checkpoint.fields.get("task") or {}
     shape = {key: stored[key] for key in TASKS[settings.name].structure if key in stored}
     for key in shape.keys() & settings.model_fields_set:
@@ -139,4 +144,6 @@ def _with_structure_of(checkpoint: Checkpoint, settings: TaskSettings) -> TaskSe
                 f"The head in {checkpoint.source} has task.{key}={shape[key]}. "
                 "Use that, or set model.new_head=true."
             )
-    return settings.model_copy(update=shape)
+    chosen = ["default_text", *["threshold"] * ("probe" in stored)]
+    kept = {key: stored[key] for key in chosen if key in stored.keys() - settings.model_fields_set}
+    return settings.model_copy(update=shape | kept)

@@ -35,6 +35,7 @@ MAX_TERMS, MAX_TERM_WEIGHTS = 30_000, 5_000_000
 LENGTHS = {"image": 0.7, SENTENCE: 0.7, ALIGNED: 1.0, "product": 0.5, "similarities": 1.7}
 STRENGTHS = (0.25, 0.7, 2.0, 6.0, 20.0, 60.0, 200.0)  # inverse L2 penalties
 ITERATIONS = 25  # of L-BFGS for each, which starts from the last one's weights
+BIAS_PENALTY = 0.01  # keeps the logit finite for a label that the fitted rows lack
 HELD_OUT = 5  # one image in this many chooses the penalty
 
 
@@ -61,7 +62,8 @@ def probe_fields(config: FinetuneConfig, data: ExampleData, rows: np.ndarray) ->
             )
         return {"text_towers": [aligned]}
     is_short = np.median(data.wordpieces.lengths[rows]) <= MAX_CAPTION_WORDPIECES
-    towers = [aligned] if aligned and is_short and task.texts_describe_images else []
+    are_captions = is_short and task.texts_describe_images and not config.task.default_text
+    towers = [aligned] if aligned and are_captions else []
     towers += [
         {"name": SENTENCE, "weights": hub_id} for hub_id in [settings.sentence_encoder] if hub_id
     ]
@@ -104,7 +106,7 @@ def start_from_baseline(
             model.settings[name] = tuned[name]
     problem.fit(np.arange(size), strength)
     problem.write_to(probe)
-    model.probe, model.starts_from_baseline = probe.requires_grad_(False), True
+    model.probe, model.starts_from_baseline = probe, True
 
 
 class ProbeProblem:
@@ -173,6 +175,7 @@ class ProbeProblem:
         def objective() -> Tensor:
             optimizer.zero_grad()
             penalty = sum(weights.square().sum() for weights in self._weights[:-1]) / (2 * strength)
+            penalty += BIAS_PENALTY / 2 * self._weights[-1].square().sum()
             value = self._loss(self._outputs(terms, features), rows) + penalty
             value.backward()
             return value

@@ -1,5 +1,6 @@
 """Explaining one example by the exact transport plan between its words and its regions."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +25,8 @@ from uniter.inference.predictor import TOP, Predictor
 from uniter.inference.processor import Images
 from uniter.objectives import wra
 from uniter.tasks.task import Prediction, example_batches
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # POT's default stops short of the optimum on the largest problems.
@@ -124,6 +127,11 @@ def explain(
         raise UniterError(
             "This model reads ready vectors alone, so it has no words or regions to align. "
             "`uniter analyse` plots its gates."
+        )
+    if model.starts_from_baseline:
+        logger.warning(
+            "This model adds a network to a baseline, and the picture shows only the network. "
+            "If that has had little training, its alignment means little."
         )
     task = predictor.open([{"image": image, "text": text, "boxes": boxes} | more])
     [answers] = predictor.predictions(task, top)

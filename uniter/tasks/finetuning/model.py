@@ -80,7 +80,7 @@ class UniterForTask(UniterPreTrainedModel):
 
     def zero_head(self) -> None:
         """Make the head's output zero, so that the model starts as exactly its baseline."""
-        head = self.fusion or self.get_submodule(self.head_modules[0])
+        head = self.fusion.output if self.fusion else self.get_submodule(self.head_modules[0])
         *_, last = (module for module in head.modules() if isinstance(module, nn.Linear))
         for parameter in last.parameters():
             nn.init.zeros_(parameter)

@@ -39,6 +39,7 @@ class LinearProbe(nn.Module):
         self.sparse = nn.Parameter(torch.zeros(len(self._terms), outputs))
         self.dense = nn.Parameter(torch.zeros(config.task["probe"]["width"], outputs))
         self.bias = nn.Parameter(torch.zeros(outputs))
+        self.requires_grad_(False)
 
     def forward(self, batch: PackedBatch) -> Tensor:
         """Return the logits [sequences, outputs] in float32."""
