@@ -99,6 +99,8 @@ class UniterPreTrainedModel(PreTrainedModel):
             )
         missing = {key for key in info["missing_keys"] if not key.startswith(new_modules)}
         _check_loaded(checkpoint, model, info | {"missing_keys": missing})
+        if probe := getattr(model, "probe", None):
+            probe.requires_grad_(False)  # which loading has undone
         model.name_or_path = model.config.name_or_path = source
         return (model, info) if output_loading_info else model
 
