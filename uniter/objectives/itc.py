@@ -35,6 +35,9 @@ class AlignedHead(nn.Module):
         super().__init__()
         self.text = nn.Linear(config.feature_size, config.feature_size)
         self.image = nn.Linear(2 * config.feature_size, config.feature_size)
+        for layer in self.children():
+            # At the network's rate, these would soon overwrite what the backbone knows.
+            layer.rate_multiplier = 0.2  # type: ignore[assignment]
 
     def forward(self, frozen: Tensor) -> Tensor:
         """Map unit vectors [B, 3, d] of the text, the image and its mean region to [B, 2, d].
