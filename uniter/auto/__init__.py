@@ -47,6 +47,7 @@ def fit(
     *,
     columns: Mapping[str, str] | None = None,
     detector: Detector | str | None = None,
+    weights: Path | str | None = None,
     settings: Sequence[str] = (),
     encoding: str = "utf-8",
 ) -> Predictor:
@@ -58,6 +59,7 @@ def fit(
         minutes: caps the steps, at those that should fit in what extraction leaves of this time.
         columns: the heading of the image, text, label or split, or "" for none.
         detector: by default `siglip`, or that of a feature store which is in `out` already.
+        weights: a named detector's, if they are not its usual ones.
         settings: `key=value` overrides of the config that is chosen.
     """
     deadline = time.monotonic() + 60 * minutes
@@ -77,7 +79,7 @@ def fit(
         digest = hashlib.sha256(json.dumps(examples.rows).encode()).hexdigest()
         request = {"task": examples.task, "rows or photos": digest, "minutes": minutes}
         with _claim(out, request | {"settings": list(settings)}):
-            detector = _open_detector(store, detector, config)
+            detector = _open_detector(store, detector, weights, config)
             print(extract(Path(images), store, detector, only=examples.photos))
             if not (out / CONFIG).exists():
                 print(summary := examples.write(out / "examples", store))
@@ -166,11 +168,12 @@ def _claim(out: Path, request: dict[str, Any]) -> Iterator[None]:
 
 
 def _open_detector(
-    store: Path, detector: Detector | str | None, config: FinetuneConfig
+    store: Path, detector: Detector | str | None, weights: Path | str | None, config: FinetuneConfig
 ) -> Detector:
     """Return the detector, which makes soft labels only for a store that has them already."""
     if not isinstance(detector, Detector):
-        detector = choose_detector(store, detector)
+        options: dict[str, Any] = {"weights": weights} if weights else {}
+        detector = choose_detector(store, detector, **options)
     if config.probe and config.task_class().ranks_pairs and not text_tower_of(detector.identity):
         raise UniterError("Captions start from SigLIP. Leave out --detector, or set probe=null.")
     has_labels = (store / MANIFEST).exists() and Manifest.read(store).num_classes

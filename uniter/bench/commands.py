@@ -59,6 +59,11 @@ class Size(NamedTuple):
         return self.images * CAPTIONS_PER_IMAGE
 
     @property
+    def album(self) -> int:
+        """Return how many photos `fit` gets, which needs a few to train on and to hold out."""
+        return max(self.photos, 12)
+
+    @property
     def text(self) -> str:
         return " ".join(f"w{number}" for number in range(self.words))
 
@@ -102,6 +107,10 @@ def command_lines(size: Size) -> Iterator[tuple[str, str, str]]:
     yield "--help", "", "--help"
     yield "import", f"{ROWS_PER_IMAGE * size.images:,} rows", "import vqa rows.csv --out imported"
     yield "extract", f"{size.photos} photos", f"extract photos --out extracted {detector}"
+
+    model = "model.preset=model.json model.from_scratch=true model.tokenizer=tokenizer"
+    fit = f"album.csv --images album --out fitted {detector} {model} probe.sentence_encoder=null"
+    yield "fit", f"{size.album} photos", f"fit {fit} steps={size.steps}"
 
     run, steps = f"run.yaml steps={size.steps}", f"{size.steps} steps"
     pretraining = f"{run} data.all.examples=examples data.all.features=features"
@@ -192,6 +201,11 @@ def workspace(size: Size) -> Iterator[None]:
 def _write_inputs(folder: Path, size: Size) -> None:
     generate(folder, size.images, validation_images=size.held_out)
     generate_photos(folder / "photos", size.photos, [(640, 480)], quality=75)
+    generate_photos(folder / "album", size.album, [(64, 64)], quality=75)
+    labels = [
+        (f"{n}.jpg", f"w{n}", f"a{n % 2}", "train" if n > 1 else "val") for n in range(size.album)
+    ]
+    write_csv(folder / "album.csv", [("image", "text", "label", "split"), *labels])
     save_file(resnet50(zero_init_residual=True).state_dict(), folder / "resnet.safetensors")
     for name, count in {"rows": ROWS_PER_IMAGE * size.images, "questions": size.examples}.items():
         rows = [

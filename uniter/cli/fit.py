@@ -31,6 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--detector", metavar="NAME", help="one of `uniter extract` (default: siglip)")
     add_encoding_argument(parser)
+    add("--weights", metavar="FILE", help="the detector's, if they are not its usual ones")
     add("settings", metavar="key=value", nargs="*", help="for the config, such as steps=1000")
 
 
@@ -45,6 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.minutes,
         columns=dict(column.partition("=")[::2] for column in arguments.column),
         detector=arguments.detector,
+        weights=arguments.weights,
         settings=arguments.settings,
         encoding=arguments.encoding,
     )
