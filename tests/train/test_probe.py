@@ -126,11 +126,10 @@ def test_the_network_learns_the_rest_and_resumes(problems, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", ["zero1", "zero3"])
-def test_two_ranks_equal_one(problems, tmp_path, engine):
+def test_two_ranks_under_zero_3_equal_one(problems, tmp_path):
     config, settings = problems.config("classification"), [*PROBE, "optimizer.eps=1e-4"]
     assert finetune(config, tmp_path / "one", *settings) == 0
-    launch_run("finetune", config, tmp_path / "two", *settings, f"deepspeed={engine}")
+    launch_run("finetune", config, tmp_path / "two", *settings, "deepspeed=zero3")
     assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
 
 

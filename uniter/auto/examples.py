@@ -108,6 +108,7 @@ def read_examples(
     table.check_size(MAX_ROWS)
     with path.open("rb") as file:
         is_flickr = _FLICKR_LINE.match(file.readline(1000)) and task in (None, "retrieval")
+    mapping: dict[str, str]
     if is_flickr:
         task, format, mapping, choice = "retrieval", FORMATS["flickr"], {}, "a Flickr token file"
         source, text = format.open(path, encoding), {}
@@ -127,7 +128,9 @@ def read_examples(
         if len(missing) > MAX_MISSING * len(names):
             raise UniterError(f"{problem}: {missing[:5]}. Check --images, or delete their rows.")
         logger.warning("%s, and their rows are left out: %s", problem, missing[:5])
-    found = [row | {"images": [photos[n]]} for row in rows if (n := row["images"][0]) in photos]
+    found: list[Example] = [
+        row | {"images": [photos[n]]} for row in rows if (n := row["images"][0]) in photos
+    ]
     remarks += [LeftOut("their photo is missing")] * (len(rows) - len(found))
     trained = {row["images"][0] for row in found if canonical_split(row["split"]) == "train"}
     if len(trained) < MIN_PHOTOS:

@@ -102,7 +102,7 @@ class TextEncoder:
 
     def word(self, token: int) -> str:
         """Return a token as text, without the sign that some tokenizers put for a space."""
-        return self._backend.decode([token]).strip() or self._backend.id_to_token(token)
+        return self._backend.decode([token]).strip() or str(self._backend.id_to_token(token))
 
     def encode(self, texts: pa.Array, keep_masks: bool = False) -> pa.ListArray:
         """Return each text's ids, without CLS and SEP.

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from operator import attrgetter
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple
 
 from uniter.data.archives import by_key, damaged_archive, is_hidden, tar_members
 from uniter.errors import UniterError
@@ -82,12 +82,14 @@ def walk_folder[Name: (str, bytes)](
     """
     if (real := os.path.realpath(folder)) in skip:
         return
+    visited: Any = (*skip, real)
     for entry in sorted(os.scandir(folder), key=attrgetter("name")):
         if is_hidden(os.fsdecode(entry.name)):
             continue
         # `entry.is_dir` would fail on a link to itself, which is only an unreadable file.
         if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
-            yield from walk_folder(cast(Name, entry.path), (*skip, cast(Name, real)))
+            subfolder: Any = entry.path
+            yield from walk_folder(subfolder, visited)
         else:
             yield entry
 

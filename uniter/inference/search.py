@@ -73,7 +73,9 @@ class Search:
         self._check_collection()
         self.index = Index(index, self.collection)
         if model is None:
-            store = {"features": self.collection} if _is_store(self.collection) else {}
+            store: dict[str, Any] = (
+                {"features": self.collection} if _is_store(self.collection) else {}
+            )
             self.scorer: Scorer = SiglipScorer(**options | store)
         else:
             self.scorer = ModelScorer(model, **options)

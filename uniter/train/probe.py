@@ -133,7 +133,7 @@ class ProbeProblem:
         self._mean = features.mean(0)
         scales, priors = [], []
         for name, block in blocks.items():
-            length = block.var(0, correction=0).sum().sqrt()
+            length = block.var(0, correction=0).sum().sqrt().item()
             scales.append(
                 torch.full(block.shape[1:], LENGTHS[name] / length if length > 1e-6 else 0.0)
             )
@@ -208,7 +208,7 @@ class _SparseProduct(torch.autograd.Function):
         return torch.from_numpy(matrix @ weights.detach().cpu().numpy()).to(weights.device)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[None, Tensor]:
         return None, torch.from_numpy(context.matrix.T @ gradient.cpu().numpy()).to(gradient.device)
 
 

@@ -130,7 +130,7 @@ class TextEmbedder:
                 "Give one such as sentence-transformers/all-MiniLM-L6-v2."
             )
         with using(self._weights, "a text encoder"):
-            return transformers.CONFIG_MAPPING[kind].from_dict(fields)
+            return transformers.CONFIG_MAPPING[str(kind)].from_dict(fields)
 
     @cached_property
     def _tokenizer(self) -> Any:
