@@ -219,7 +219,7 @@ def example_batches(
 def packed_batches(
     task: Task, sequences: Sequences, examples: int, device: torch.device
 ) -> Iterator[PackedBatch]:
-    """Yield the sequences of that many examples in packs, on the device."""
+    """Yield the sequences of that many examples in packs on the device, all on this rank."""
     batch = GlobalBatch.per_example(sequences, np.arange(examples))
-    packs = Packer("", {}, task.sharding).load(batch).packs
+    packs = Packer("", {}, task.sharding._replace(rank=0, ranks=1)).load(batch).packs
     return (to_device(pack.batch, device) for pack in packs)

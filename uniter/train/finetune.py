@@ -37,7 +37,7 @@ def finetune(config: FinetuneConfig) -> Path:
 def _build_from_baseline(config: FinetuneConfig, world: World) -> Run[FinetuningPlan]:
     """Also do the slow part, which `uniter check` leaves out: embed texts and fit the probe."""
     run = build_finetuning(config, world)
-    start_from_baseline(config, run.model, run.plan, world.device)
+    start_from_baseline(config, run.model, run.plan.train, world)
     return run
 
 

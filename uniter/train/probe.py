@@ -18,9 +18,10 @@ from uniter.fusion import DecisionFusion
 from uniter.fusion.registry import find_fusion
 from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.probe import ALIGNED, SENTENCE, LinearProbe, dense_features, term_keys
-from uniter.tasks.finetuning.task import DownstreamTask, FinetuningPlan
+from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.task import example_batches
 from uniter.train.config import FinetuneConfig
+from uniter.train.engine import World
 
 logger = logging.getLogger(__name__)
 
@@ -71,12 +72,29 @@ def probe_fields(config: FinetuneConfig, data: ExampleData, rows: np.ndarray) ->
 
 
 def start_from_baseline(
-    config: FinetuneConfig, model: UniterForTask, plan: FinetuningPlan, device: torch.device
+    config: FinetuneConfig, model: UniterForTask, task: DownstreamTask, world: World
 ) -> None:
     """Zero the model's head, and give it a fitted probe unless its baseline is the backbone."""
     model.zero_head()
-    if (task := plan.train).ranks_pairs:
+    if task.ranks_pairs:
         return
+    for vectors in task.corpus.vectors.values():
+        vectors.take(np.arange(1), 1)  # all ranks share the work of embedding the texts
+    # One rank fits, as rounding could make two of them choose differently.
+    fields, weights, tuned = world.on_main(lambda: _fit(config, model, task, world.device))
+    for name in tuned.keys() - config.task.model_fields_set:
+        logger.info("Chose task.%s=%s", name, tuned[name])
+        setattr(task.settings, name, tuned[name])  # which validation shares
+        model.settings[name] = tuned[name]
+    model.settings["probe"] = fields
+    model.probe, model.starts_from_baseline = LinearProbe(model.config, model.outputs), True
+    model.probe.load_state_dict(weights)
+
+
+def _fit(
+    config: FinetuneConfig, model: UniterForTask, task: DownstreamTask, device: torch.device
+) -> tuple[dict[str, Any], dict[str, Tensor], dict[str, Any]]:
+    """Return a probe's config and weights, and the task's settings that suit it."""
     size = min(len(task.corpus), MAX_ROWS, MAX_LOGITS // model.outputs)
     examples = np.sort(np.random.default_rng(0).choice(len(task.corpus), size, replace=False))
     logger.info("Fitting a linear probe on %d of the %d examples", size, len(task.corpus))
@@ -96,17 +114,13 @@ def start_from_baseline(
     )
     images = np.unique(task.corpus.image_ids[examples], return_inverse=True)[1]
     is_held_out = np.random.default_rng(0).permutation(images.max() + 1)[images] % HELD_OUT == 1
-    strength = STRENGTHS[2]
+    strength, tuned = STRENGTHS[2], {}
     if is_held_out.any():
         strength, outputs = problem.tune(np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out))
         tuned = task.tune(examples[is_held_out], model.summarise(logits_of(outputs)).cpu().numpy())
-        for name in tuned.keys() - config.task.model_fields_set:
-            logger.info("Chose task.%s=%s", name, tuned[name])
-            setattr(task.settings, name, tuned[name])  # which validation shares
-            model.settings[name] = tuned[name]
     problem.fit(np.arange(size), strength)
     problem.write_to(probe)
-    model.probe, model.starts_from_baseline = probe, True
+    return model.settings["probe"], probe.state_dict(), tuned
 
 
 class ProbeProblem:
