@@ -119,6 +119,10 @@ def _choose_config(
         values |= choose_recipe(
             task, count, mean_words, english, torch.cuda.is_available(), minutes
         )
+        if any(
+            setting.startswith(("model.preset=", "model.from_scratch=")) for setting in settings
+        ):
+            values["model"] = {}  # a checkpoint of our choice would override theirs
         if not examples.has_text:
             values["probe"] = {"sentence_encoder": None}
             values["task"]["default_text"] = NO_TEXT
