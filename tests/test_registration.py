@@ -23,7 +23,8 @@ assert gc.get_threshold() == threshold
 def run_as_uniter(program, folder):
     script = folder / "uniter"  # the name of the command
     script.write_text(f"import gc, sys\nthreshold = gc.get_threshold()\n{program}")
-    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    paths = filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     result = subprocess.run(
         [sys.executable, script], env=environment, capture_output=True, text=True
     )
