@@ -18,6 +18,7 @@ from uniter.data.store import Manifest, Regions
 from uniter.errors import UniterError
 from uniter.extract import BoxRule, Runtime
 from uniter.extract.detectors.text_vectors import (
+    SIGLIP,
     TextEmbedder,
     read_siglip_config,
     rebuild_embedder,
@@ -31,7 +32,6 @@ from uniter.model.config import UniterConfig
 logger = logging.getLogger(__name__)
 
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 64, 512
-SIGLIP = "google/siglip2-base-patch16-224"
 
 # The processor's argument `images`, its argument `text`, or both.
 Sides = dict[str, Any]

@@ -65,10 +65,9 @@ def probe_fields(config: FinetuneConfig, data: ExampleData, rows: np.ndarray) ->
     is_short = np.median(data.wordpieces.lengths[rows]) <= MAX_CAPTION_WORDPIECES
     are_captions = is_short and task.texts_describe_images and not config.task.default_text
     towers = [aligned] if aligned and are_captions else []
-    towers += [
-        {"name": SENTENCE, "weights": hub_id} for hub_id in [settings.sentence_encoder] if hub_id
-    ]
-    return {"text_towers": list(map(_checked, towers))}
+    if settings.sentence_encoder:
+        towers.append(_checked({"name": SENTENCE, "weights": settings.sentence_encoder}))
+    return {"text_towers": towers}
 
 
 def start_from_baseline(

@@ -16,7 +16,7 @@ from uniter.data.text_files import read_lines
 from uniter.errors import UniterError
 from uniter.extract.detectors.base import Detections, Runtime
 from uniter.extract.detectors.describer import Describer
-from uniter.extract.detectors.text_vectors import TextEmbedder, read_siglip_config
+from uniter.extract.detectors.text_vectors import SIGLIP, TextEmbedder, read_siglip_config
 from uniter.extract.detectors.weights import load_tower
 
 # An identity records none of these three, so changing one would spoil the stores that exist.
@@ -42,7 +42,7 @@ class Siglip(Describer):
 
     def __init__(
         self,
-        weights: Path | str = "google/siglip2-base-patch16-224",
+        weights: Path | str = SIGLIP,
         image_size: int | None = None,
         runtime: Runtime | None = None,
         proposer: str | dict[str, Any] = "grid",

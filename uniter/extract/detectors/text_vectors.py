@@ -20,6 +20,7 @@ from uniter.errors import UniterError
 from uniter.extract.detectors.base import Runtime
 from uniter.extract.detectors.weights import identify, load_tower, name_weights, read_config, using
 
+SIGLIP = "google/siglip2-base-patch16-224"
 TOWERS = ("siglip", "sentence")
 MAX_TOKENS = 512
 CPU_BATCH_SIZE, GPU_BATCH_SIZE = 16, 256
