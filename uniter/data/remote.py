@@ -15,8 +15,12 @@ VERSION_FIELDS = ("size", "etag", "generation", "mtime", "created", "modify", "l
 
 
 def read_bytes(url: Url, start: int | None = None, end: int | None = None) -> bytes:
+    """Return a range of a file, or all of it if the server ignores range requests."""
     with _connect(url) as (files, path):
-        return files.cat_file(path, start=start, end=end)
+        try:
+            return files.cat_file(path, start=start, end=end)
+        except ValueError:  # as the HTTP backend reports such a server
+            return files.cat_file(path)
 
 
 def file_version(url: Url) -> dict[str, Any]:

@@ -127,7 +127,7 @@ class RemoteShards(Shards[Url]):
 
     def __init__(self, folder: Url, manifest: Manifest) -> None:
         self._folder, self._manifest, self._cache = folder, manifest, PieceCache()
-        self._has_warned = False
+        self._ignores_ranges = False
         listing = remote.list_folder(folder)
 
         def version(name: str) -> dict[str, Any]:
@@ -198,13 +198,13 @@ class RemoteShards(Shards[Url]):
 
     def _download(self, shard: Url, start: int, end: int) -> bytes:
         try:
-            content = remote.read_bytes(shard, start, end)
+            content = remote.read_bytes(shard, *(() if self._ignores_ranges else (start, end)))
         except FileNotFoundError:
             raise DamagedShards({shard: "is missing"}) from None
         if len(content) == self._versions[shard.name]["size"]:
-            if not self._has_warned:
+            if not self._ignores_ranges:
                 logger.warning("%s ignores range requests, so reading it is slow", self._folder)
-            self._has_warned = True
+            self._ignores_ranges = True
             content = content[start:end]
         if len(content) != end - start:
             raise DamagedShards({shard: "is cut off"})
