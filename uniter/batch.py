@@ -138,6 +138,7 @@ class PackedBatch:
         region_boxes: [regions, 4], normalised x1, y1, x2, y2.
         region_type_ids, masked_regions: [regions].
         vectors: a fusion's further inputs by name, with a row for each sequence.
+        inputs_embeds: [text, H], if a caller gives word embeddings in place of the ids.
     """
 
     layout: Layout
@@ -148,6 +149,7 @@ class PackedBatch:
     region_type_ids: Tensor
     masked_regions: Tensor
     vectors: dict[str, Vectors] = field(default_factory=dict)
+    inputs_embeds: Tensor | None = None
 
 
 def starts_of(lengths: np.ndarray) -> np.ndarray:
@@ -222,6 +224,6 @@ def _spans(states: Tensor, starts: Tensor, lengths: Tensor, width: int) -> tuple
     steps = torch.arange(width, device=states.device)
     # Masked places read on into the next sequence. Sending them all to one row would make the
     # backward pass queue on that row.
-    rows = (starts[:, None] + steps) % len(states)
+    rows = (starts[:, None] + steps) % states.shape[0]  # `len` would fix an exported size
     spans = states.index_select(0, rows.flatten()).unflatten(0, rows.shape)
     return spans, steps < lengths[:, None]

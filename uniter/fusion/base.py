@@ -122,7 +122,7 @@ def as_sequence(modality: Input) -> Padded:
     """Return the input as a sequence. A vector becomes one step."""
     if isinstance(modality, Padded):
         return modality
-    return Padded(modality[:, None], modality.new_ones(len(modality), 1, dtype=torch.bool))
+    return Padded(modality[:, None], torch.ones_like(modality[:, :1], dtype=torch.bool))
 
 
 def take_rows(modality: Input, rows: Tensor) -> Input:

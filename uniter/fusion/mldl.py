@@ -121,9 +121,10 @@ class AttentiveBiLSTM(nn.Module):
 
     def forward(self, sequence: Padded) -> Tensor:
         values, mask = sequence.zeroed(), sequence.mask
-        steps = torch.arange(mask.shape[1], device=mask.device)
-        forwards = _run_in_order(self.forwards, values, torch.where(mask, steps, len(steps)))
-        backwards = _run_in_order(self.backwards, values, torch.where(mask, -steps, len(steps)))
+        length = mask.shape[1]
+        steps = torch.arange(length, device=mask.device)
+        forwards = _run_in_order(self.forwards, values, torch.where(mask, steps, length))
+        backwards = _run_in_order(self.backwards, values, torch.where(mask, -steps, length))
         states = torch.cat([forwards, backwards], 2)
         scores = self.score(states).squeeze(2)
         attention = scores.masked_fill(~mask, torch.finfo(scores.dtype).min).softmax(1) * mask
@@ -133,8 +134,8 @@ class AttentiveBiLSTM(nn.Module):
 def _run_in_order(lstm: nn.LSTM, values: Tensor, sort_keys: Tensor) -> Tensor:
     """Return the state at each step, when steps are read in the order of `sort_keys` [B, T]."""
     order = sort_keys.argsort(1)[..., None]
-    states, _ = lstm(values.take_along_dim(order, 1))
-    return states.take_along_dim(order.argsort(1), 1)
+    states, _ = lstm(values.gather(1, order.expand_as(values)))
+    return states.gather(1, order.argsort(1).expand_as(states))
 
 
 def _aligned(inputs: list[Input]) -> tuple[list[Tensor], Tensor]:
