@@ -13,7 +13,8 @@ from transformers.activations import ACT2FN
 from uniter.batch import Layout
 from uniter.model.config import UniterConfig
 from uniter.model.layers import Dropout, LayerNorm, Linear, linear_with_residual
-from uniter.ops.attention import Attention, prepare_attention
+from uniter.model.padding import PaddedSegments
+from uniter.ops.attention import Attention, PaddedAttention, prepare_attention
 
 MAX_PACK_SIZES = 128
 CPU_ROW_MULTIPLE = 16  # oneDNN multiplies matrices of other heights up to a tenth slower
@@ -96,6 +97,8 @@ class Encoder(nn.Module):
 
     def forward(self, states: Tensor, layout: Layout, rows: Tensor | None = None) -> Tensor:
         """Map [tokens, H] to [tokens, H], or to [len(rows), H] if only `rows` are wanted."""
+        if isinstance(layout.segments, PaddedSegments):
+            return self._forward_padded(states, layout.segments, rows)
         segments, tokens = layout.segments, len(states)
         # A fixed shape is worth its padding only to compiled code and to a GPU's allocator.
         if states.is_cpu and segments.real and not self.is_compiled:
@@ -112,6 +115,27 @@ class Encoder(nn.Module):
             return self._run(last.forward, states, attention, rows)
         states = self._run(last, states, attention)
         return F.pad(states, (0, 0, 0, tokens - len(states))) if len(states) < tokens else states
+
+    def _forward_padded(
+        self, states: Tensor, segments: PaddedSegments, rows: Tensor | None
+    ) -> Tensor:
+        """Run the path that can be exported, and that keeps what each layer computed if asked."""
+        padding, outputs = segments.padding, segments.outputs
+        queries = None if outputs is None else padding.mask
+        attention = PaddedAttention(padding.index, padding.places, segments.visible, queries)
+        if outputs is None:
+            *blocks, last = self.layer
+            for block in blocks:
+                states = self._run(block, states, attention)
+            return self._run(last, states, attention, rows)
+        # Each layer reads the tensor that the caller gets, which can so be asked for its gradient.
+        layers = [padding.unpack(states)]
+        for block in self.layer:
+            layers.append(padding.unpack(self._run(block, padding.pack(layers[-1]), attention)))
+        if not outputs:
+            outputs.update(hidden_states=tuple(layers), attentions=tuple(attention.weights))
+        states = padding.pack(layers[-1])
+        return states if rows is None else states.index_select(0, rows)
 
     def _run(self, block: Callable[..., Tensor], *arguments: Any) -> Tensor:
         if self.gradient_checkpointing and self.training and torch.is_grad_enabled():

@@ -54,6 +54,21 @@ class Float32Linear(nn.Linear):
         return F.linear(*map(_at_least_float32, (values, self.weight, self.bias)))
 
 
+class Constant:
+    """Numbers from a config. As a buffer, they would be rounded when the model is cast."""
+
+    def __init__(self, values: Any) -> None:
+        self.values = values
+        self._tensors: dict[torch.device, Tensor] = {}
+
+    def on(self, device: torch.device) -> Tensor:
+        if torch.compiler.is_exporting():  # whose tensors have no values, and must not be kept
+            return torch.tensor(self.values, device=device)
+        if device not in self._tensors:
+            self._tensors[device] = torch.tensor(self.values, device=device)
+        return self._tensors[device]
+
+
 def mlp(
     config: UniterConfig,
     width: int,

@@ -25,9 +25,8 @@ class TextEmbeddings(nn.Module):
         self.LayerNorm = LayerNorm(config.hidden_size, config.layer_norm_eps)
         self.dropout = Dropout(config.hidden_dropout_prob)
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor, token_type_ids: Tensor) -> Tensor:
-        """Map three tensors of ids [text] to embeddings [text, H]."""
-        words = self.word_embeddings(input_ids)
+    def forward(self, words: Tensor, position_ids: Tensor, token_type_ids: Tensor) -> Tensor:
+        """Map word embeddings [text, H] and two tensors of ids [text] to embeddings [text, H]."""
         positions = self.position_embeddings(position_ids)
         types = self.token_type_embeddings(token_type_ids)
         return self.dropout(self.LayerNorm(words + positions + types))
@@ -69,11 +68,22 @@ def _location_features(boxes: Tensor) -> Tensor:
 
 @dataclass
 class UniterOutput(ModelOutput):
-    """The states [B, L, H] and [B, N, H], zero at padding, and the pooled CLS state [B, H]."""
+    """The encoder's states. All are zero at padding.
+
+    Attributes:
+        text_states, region_states: [B, L, H] and [B, N, H].
+        pooler_output: [B, H], the pooled CLS state.
+        last_hidden_state: [B, L + N, H], the text's states and then the regions'.
+        hidden_states: on request, [B, L + N, H] for the embeddings and after each layer.
+        attentions: on request, [B, heads, L + N, L + N] for each layer, a query in each row.
+    """
 
     text_states: Tensor | None = None
     region_states: Tensor | None = None
     pooler_output: Tensor | None = None
+    last_hidden_state: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
 
 
 class Pooler(nn.Module):
@@ -107,6 +117,9 @@ class UniterModel(UniterPreTrainedModel):
         token_type_ids: Tensor | None = None,
         region_type_ids: Tensor | None = None,
         masked_regions: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
     ) -> UniterOutput:
         """Encode padded text and regions together, or either alone.
 
@@ -117,6 +130,8 @@ class UniterModel(UniterPreTrainedModel):
             region_boxes: [B, N, 4], as x1, y1, x2, y2 divided by the image's width and height.
             token_type_ids, region_type_ids: [B, L] and [B, N]. Default: 0 and 1.
             masked_regions: [B, N], true for regions whose features the model must not see.
+            inputs_embeds: [B, L, H], word embeddings in place of `input_ids`.
+            output_attentions, output_hidden_states: by default, as the config says.
         """
         inputs = PaddedInputs.pack(
             self.config,
@@ -128,6 +143,9 @@ class UniterModel(UniterPreTrainedModel):
             token_type_ids,
             region_type_ids,
             masked_regions,
+            inputs_embeds,
+            output_attentions,
+            output_hidden_states,
         )
         return self.unpack(self.encode(inputs.batch), inputs)
 
@@ -141,7 +159,9 @@ class UniterModel(UniterPreTrainedModel):
         return embeddings.index_select(0, batch.layout.source)
 
     def embed_text(self, batch: PackedBatch) -> Tensor:
-        return self.embeddings(batch.input_ids, batch.layout.position_ids, batch.token_type_ids)
+        if (words := batch.inputs_embeds) is None:
+            words = self.embeddings.word_embeddings(batch.input_ids)
+        return self.embeddings(words, batch.layout.position_ids, batch.token_type_ids)
 
     def embed_regions(self, batch: PackedBatch) -> Tensor:
         types = self.embeddings.token_type_embeddings(batch.region_type_ids)
@@ -150,7 +170,9 @@ class UniterModel(UniterPreTrainedModel):
 
     def unpack(self, states: Tensor, inputs: PaddedInputs) -> UniterOutput:
         pooled = self.pooler(states[inputs.batch.layout.starts])
-        return UniterOutput(inputs.text.unpack(states), inputs.regions.unpack(states), pooled)
+        text, regions = inputs.text.unpack(states), inputs.regions.unpack(states)
+        joint = torch.cat([text, regions], dim=1)
+        return UniterOutput(text, regions, pooled, joint, **inputs.layer_outputs())
 
     def get_input_embeddings(self) -> nn.Module:
         return self.embeddings.word_embeddings

@@ -59,6 +59,34 @@ class ReferenceAttention:
         return torch.cat(contexts)
 
 
+class PaddedAttention:
+    """Attention as it is defined, on padded sequences. It can be exported, and give its weights.
+
+    Args:
+        rows: [B, S], the pack's row at each padded position. At padding, any will do.
+        places: [tokens], each row's index among the B * S positions.
+        visible: [B, 1, S or 1, S], true where a query may see a key.
+        queries: [B, S], true at real positions. If given, `weights` collects each call's
+            [B, heads, S, S].
+    """
+
+    def __init__(
+        self, rows: Tensor, places: Tensor, visible: Tensor, queries: Tensor | None = None
+    ) -> None:
+        self.rows, self.places, self.queries = rows, places, queries
+        # Not infinite, since a query of padding may see no key at all.
+        self.bias = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+        self.weights: list[Tensor] = []
+
+    def __call__(self, qkv: Tensor, probability: float) -> Tensor:
+        query, key, value = (qkv[:, part][self.rows].transpose(1, 2) for part in range(3))
+        scores = (query * query.shape[-1] ** -0.5) @ key.mT + self.bias
+        weights = dropout(scores.softmax(-1).to(value.dtype), probability)
+        if self.queries is not None:
+            self.weights.append(weights := weights * self.queries[:, None, :, None])
+        return (weights @ value).transpose(1, 2).flatten(0, 1).index_select(0, self.places)
+
+
 class FlashAttention:
     """Torch's variable-length flash operator. Its public wrapper, `varlen_attn`, has no dropout."""
 

@@ -19,7 +19,7 @@ from uniter.model.config import UniterConfig
 from uniter.model.layers import Dropout
 from uniter.tasks.classification import Classification
 from uniter.tasks.finetuning.labels import label_fields
-from uniter.tasks.finetuning.model import TaskOutput, UniterForTask
+from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.predictions import write_csv
 from uniter.tasks.task import TaskSettings
 from uniter.tasks.vqa import UniterForVisualQuestionAnswering
@@ -102,12 +102,11 @@ class UniterForNlvr2(UniterForTask):
             self.fc = nn.Sequential(nn.Linear(2 * width, width), nn.ReLU(), dropout)
             self.attn_pool = AttentionPool(config)
 
-    def forward(self, *args: Any, **kwargs: Any) -> TaskOutput:
-        if kwargs.get("region_type_ids") is None:
+    def check_region_types(self, region_type_ids: Tensor | None) -> None:
+        if region_type_ids is None:
             raise UniterError("Give region_type_ids: 1 for the left image, and 2 for the right.")
-        if self.variant != "triplet" and len(kwargs["region_type_ids"]) % 2:
+        if self.variant != "triplet" and region_type_ids.shape[0] % 2:
             raise UniterError("Give two rows for each example: its left image, then its right.")
-        return super().forward(*args, **kwargs)
 
     def head(self, pooled: Tensor) -> Tensor:
         return self.nlvr2_output(pooled.reshape(-1, self.nlvr2_output.in_features))

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor, nn
-from transformers.utils import can_return_tuple
 
 from uniter.batch import Layout
 from uniter.data.packing import GlobalBatch
@@ -18,7 +17,8 @@ from uniter.metrics.scores import iou
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
-from uniter.tasks.finetuning.model import TaskOutput, UniterForTask, masked_mean
+from uniter.model.padding import PaddedInputs
+from uniter.tasks.finetuning.model import UniterForTask, masked_mean
 from uniter.tasks.finetuning.predictions import number_or_text, ranked
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.task import Prediction, TaskSettings
@@ -66,7 +66,7 @@ class UniterForReferringExpressions(UniterForTask):
         return [text[:, None].expand_as(regions).flatten(0, 1), regions.flatten(0, 1)]
 
     def arrange(self, outputs: Tensor, layout: Layout) -> Tensor:
-        scores = outputs.view(len(layout.starts), -1)
+        scores = outputs.view(-1, layout.capacity.longest_regions)
         slots = torch.arange(scores.shape[1], device=scores.device)
         return scores.masked_fill(slots >= layout.region_counts[:, None], PADDING_SCORE)
 
@@ -75,20 +75,17 @@ class UniterForReferringExpressions(UniterForTask):
         slots = torch.arange(readings.shape[1], device=readings.device)
         return masked_mean(readings, slots < layout.region_counts[:, None])
 
-    @can_return_tuple
-    def forward(self, *args: Any, labels: Tensor | None = None, **kwargs: Any) -> TaskOutput:
+    def loss_and_logits(
+        self, inputs: PaddedInputs, labels: Tensor | None
+    ) -> tuple[Tensor | None, Tensor]:
         """Move labels and logits to match packing, which closes any gaps in `region_mask`."""
-        names = ("input_ids", "attention_mask", "region_features", "region_boxes", "region_mask")
-        inputs = dict(zip(names, args, strict=False)) | kwargs
-        if (mask := inputs.get("region_mask")) is None:
-            return super().forward(*args, labels=labels, **kwargs)
-        places = (mask.bool().cumsum(1) - 1).clamp(min=0)
+        mask = inputs.regions.mask
+        places = (mask.long().cumsum(1) - 1).clamp(min=0)
         if labels is not None:
             moved = places.gather(1, labels.view(len(places), -1).clamp(min=0)).view_as(labels)
             labels = torch.where(labels == HARDEST, labels, moved)
-        out = super().forward(*args, labels=labels, **kwargs)
-        logits = out["logits"].gather(1, places).masked_fill(~mask.bool(), PADDING_SCORE)
-        return TaskOutput(out.loss, logits)
+        loss, logits = super().loss_and_logits(inputs, labels)
+        return loss, logits.gather(1, places).masked_fill(~mask, PADDING_SCORE)
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
         if labels.ndim == 1:

@@ -21,10 +21,10 @@ from uniter.files import atomic
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import TOWER_PREFIX, UniterConfig
 from uniter.model.layers import Float32Linear
-from uniter.model.padding import PaddedInputs
+from uniter.model.padding import NamedVectors, PaddedInputs
 from uniter.objectives import itc
 from uniter.ops.dropout import dropout
-from uniter.tasks.finetuning.model import Embedded, TaskOutput, UniterForTask
+from uniter.tasks.finetuning.model import Embedded, UniterForTask
 from uniter.tasks.finetuning.probe import ALIGNED, text_vectors, unit_regions
 from uniter.tasks.task import Runner
 
@@ -84,19 +84,17 @@ class UniterForImageTextRetrieval(UniterForTask):
         true = (scores * labels).sum(1, keepdim=True)
         return ((MARGIN + scores - true).relu() * (labels == 0)).sum(1) / (labels.shape[1] - 1)
 
-    def task_output(self, embedded: Embedded, labels: Tensor | None) -> TaskOutput:
-        output: Any = super().task_output(embedded, labels)
-        if self.is_contrastive:
-            text, image = self._encode_apart(embedded).split(1, dim=1)
-            output.logits = output.logits + itc.similarities(text, image)[:, 0]
-        return output
+    def final_logits(self, embedded: Embedded, logits: Tensor) -> Tensor:
+        if not self.is_contrastive:
+            return logits
+        return logits + itc.similarities(*self._encode_apart(embedded).split(1, dim=1))[:, 0]
 
     def match_logits(self, **inputs: Any) -> Tensor:
         """Return [B], the logits by which a search ranks these pairs."""
         return self(**inputs).logits[:, 0]
 
     def get_embeddings(
-        self, *args: Any, vectors: dict[str, Any] | None = None, **kwargs: Any
+        self, *args: Any, vectors: NamedVectors | None = None, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         """Return unit vectors [B, width] for the texts and for the images of `forward`'s inputs.
 
@@ -107,11 +105,10 @@ class UniterForImageTextRetrieval(UniterForTask):
                 f"{self.name_or_path} cannot embed texts and images apart. "
                 "Finetune it for retrieval with task.contrastive=true."
             )
-        batch = PaddedInputs.pack(self.config, *args, **kwargs).batch
+        batch = PaddedInputs.pack(self.config, *args, **kwargs | {"vectors": vectors}).batch
         if self.config.text_towers and not batch.layout.text_lengths.any():
             blank = torch.zeros(len(batch.layout.starts), self.embedding_width, device=self.device)
-            vectors = {TOWER_PREFIX + ALIGNED: blank}
-        batch = replace(batch, vectors={name: Vectors.of(v) for name, v in (vectors or {}).items()})
+            batch = replace(batch, vectors={TOWER_PREFIX + ALIGNED: Vectors.of(blank)})
         embeddings = F.normalize(self._encode_apart(self.embed(batch)), dim=2)
         return embeddings[:, 0], embeddings[:, 1]
 

@@ -13,7 +13,7 @@ from uniter.fusion import DecisionFusion, Input, Padded, build_fusion
 from uniter.fusion.base import Link
 from uniter.fusion.registry import find_fusion
 from uniter.model.config import UniterConfig
-from uniter.model.layers import Dropout, Float32Linear, LayerNorm
+from uniter.model.layers import Constant, Dropout, Float32Linear, LayerNorm
 
 VECTORS_ONLY_WIDTH = 256  # the default width of a fusion without an encoder
 
@@ -61,8 +61,7 @@ class FusionHead(nn.Module):
         assert config.fusion
         name, width = config.fusion["name"], config.fusion.get("width", config.hidden_size)
         vectors = config.fusion.get("vectors", [])
-        self._units = {entry["name"]: (entry["mean"], entry["deviation"]) for entry in vectors}
-        self._units_on: dict[tuple[str, torch.device], Tensor] = {}
+        self._units = {v["name"]: Constant((v["mean"], v["deviation"])) for v in vectors}
         self.names = [*states, *self._units]
         widths = [config.hidden_size] * len(states) + [len(entry["mean"]) for entry in vectors]
         options = config.fusion.get("options", {})
@@ -87,13 +86,11 @@ class FusionHead(nn.Module):
         """Return the ready vectors as inputs, in units of their deviation in training."""
         inputs: list[Input] = []
         for name, units in self._units.items():
-            width = len(units[0])
+            width = len(units.values[0])
             if name not in vectors or vectors[name].values.shape[2] != width:
                 raise UniterError(f"This model needs vectors named {name!r}, {width} wide.")
             values, mask = vectors[name].values, vectors[name].mask
-            if (key := (name, values.device)) not in self._units_on:
-                self._units_on[key] = torch.tensor(units, device=values.device)
-            mean, deviation = self._units_on[key]
+            mean, deviation = units.on(values.device)
             inputs.append(Padded(((values - mean) / deviation * mask[..., None]).to(dtype), mask))
         return inputs
 

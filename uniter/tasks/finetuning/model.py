@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,7 +17,7 @@ from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.model.loading import UniterPreTrainedModel
-from uniter.model.padding import PaddedInputs
+from uniter.model.padding import NamedVectors, PaddedInputs
 from uniter.model.uniter import UniterModel
 from uniter.tasks.finetuning.fusion_head import FusionHead
 from uniter.tasks.finetuning.probe import LinearProbe
@@ -26,8 +25,12 @@ from uniter.tasks.finetuning.probe import LinearProbe
 
 @dataclass
 class TaskOutput(ModelOutput):
+    """A task's loss and logits, and on request the encoder's outputs as in `UniterOutput`."""
+
     loss: Tensor | None = None
     logits: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -135,15 +138,27 @@ class UniterForTask(UniterPreTrainedModel):
         """Return what evaluation keeps of the logits, such as probabilities or the best index."""
         return logits
 
+    def check_region_types(self, region_type_ids: Tensor | None) -> None:
+        """Refuse a padded call whose types [B, N] do not show the head what it needs."""
+
     # What callers use
 
     @can_return_tuple
     def forward(
         self,
-        *args: Any,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        region_features: Tensor | None = None,
+        region_boxes: Tensor | None = None,
+        region_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        region_type_ids: Tensor | None = None,
+        masked_regions: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
         labels: Tensor | None = None,
-        vectors: dict[str, Tensor | tuple[Tensor, Tensor]] | None = None,
-        **kwargs: Any,
+        vectors: NamedVectors | None = None,
     ) -> TaskOutput:
         """Return the logits for the inputs of `UniterModel.forward`, and with `labels` the loss.
 
@@ -151,22 +166,46 @@ class UniterForTask(UniterPreTrainedModel):
             vectors: those that the fusion names. Each is [B, d], or sequences [B, T, d], paired
                 with a mask [B, T] if they are padded.
         """
-        ready = {name: Vectors.of(values) for name, values in (vectors or {}).items()}
-        if self.config.has_encoder:
-            batch = PaddedInputs.pack(self.config, *args, **kwargs).batch
-            embedded = self.embed(replace(batch, vectors=ready))
-        elif ready:
-            lengths = np.zeros(len(next(iter(ready.values())).values), np.int64)
-            embedded = Embedded(None, Layout.of(lengths, lengths), ready)
-        else:
-            raise UniterError("This model has no encoder: give it `vectors`.")
-        return self.task_output(embedded, labels)
+        if not self.config.has_encoder:
+            if not vectors:
+                raise UniterError("This model has no encoder: give it `vectors`.")
+            # A token that nothing reads gives the pack a sequence for each example.
+            input_ids = torch.zeros_like(
+                Vectors.of(next(iter(vectors.values()))).mask[:, :1]
+            ).long()
+        if self.probe and inputs_embeds is not None:
+            raise UniterError("This model's probe reads the words. Give it input_ids.")
+        self.check_region_types(region_type_ids)
+        inputs = PaddedInputs.pack(
+            self.config,
+            input_ids,
+            attention_mask,
+            region_features,
+            region_boxes,
+            region_mask,
+            token_type_ids,
+            region_type_ids,
+            masked_regions,
+            inputs_embeds,
+            output_attentions,
+            output_hidden_states,
+            vectors,
+        )
+        loss, logits = self.loss_and_logits(inputs, labels)
+        return TaskOutput(loss, logits, **inputs.layer_outputs())
 
-    def task_output(self, embedded: Embedded, labels: Tensor | None) -> TaskOutput:
-        """Return what `forward` does, for inputs that are already embedded."""
+    def loss_and_logits(
+        self, inputs: PaddedInputs, labels: Tensor | None
+    ) -> tuple[Tensor | None, Tensor]:
+        """Compute what `forward` returns."""
+        embedded = self.embed(inputs.batch)
         logits = self.logits(embedded)
         loss = None if labels is None else self._losses(embedded, labels, logits).mean()
-        return TaskOutput(loss, logits)
+        return loss, self.final_logits(embedded, logits)
+
+    def final_logits(self, embedded: Embedded, logits: Tensor) -> Tensor:
+        """Add to the logits of a padded call whatever the loss must not see."""
+        return logits
 
     def embed(self, batch: PackedBatch) -> Embedded:
         """Embed a pack's text and regions. Override it to change them first, as by dropout."""
@@ -192,8 +231,8 @@ class UniterForTask(UniterPreTrainedModel):
         layout, is_joint = embedded.layout, self.fusion.encoding == "joint"
         attending = layout if is_joint else replace(layout, segments=layout.apart)
         pooled = self.pool(self.uniter.encoder(embedded.states, attending), layout)
-        count = len(pooled[0])
-        sequences = torch.arange(count, device=self.device) * len(layout.starts) // count
+        count = pooled[0].shape[0]
+        sequences = torch.arange(count, device=self.device) * layout.starts.shape[0] // count
         return [*pooled, *(take_rows(vector, sequences) for vector in vectors)]
 
     def fusion_readings(self, batch: PackedBatch) -> dict[str, Tensor]:

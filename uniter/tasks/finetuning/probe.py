@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from uniter.batch import PackedBatch
 from uniter.errors import UniterError
 from uniter.model.config import TOWER_PREFIX, UniterConfig
+from uniter.model.layers import Constant
 
 ALIGNED, SENTENCE = "siglip", "sentence"  # the names of the text towers
 
@@ -33,10 +34,10 @@ class LinearProbe(nn.Module):
     def __init__(self, config: UniterConfig, outputs: int) -> None:
         super().__init__()
         assert config.task
-        self._config, self._terms = config, config.task["probe"]["terms"]
-        self._terms_on: dict[torch.device, Tensor] = {}
-        self.idf = nn.Parameter(torch.zeros(len(self._terms)))
-        self.sparse = nn.Parameter(torch.zeros(len(self._terms), outputs))
+        terms = config.task["probe"]["terms"]
+        self._config, self._terms = config, Constant(terms)
+        self.idf = nn.Parameter(torch.zeros(len(terms)))
+        self.sparse = nn.Parameter(torch.zeros(len(terms), outputs))
         self.dense = nn.Parameter(torch.zeros(config.task["probe"]["width"], outputs))
         self.bias = nn.Parameter(torch.zeros(outputs))
         self.requires_grad_(False)
@@ -54,16 +55,27 @@ class LinearProbe(nn.Module):
     def terms(self, batch: PackedBatch) -> Terms:
         """Look up the batch's terms. Unknown ones and padding get the weight 0."""
         device, lengths = batch.input_ids.device, batch.layout.text_lengths
-        if device not in self._terms_on:
-            self._terms_on[device] = torch.tensor(self._terms, device=device)
-        known, keys = self._terms_on[device], term_keys(batch, self._config.vocab_size)
-        numbers = torch.searchsorted(known, keys).clamp(max=len(known) - 1)
+        known, keys = self._terms.on(device), term_keys(batch, self._config.vocab_size)
+        numbers = _search(known, keys)
         weights = self.idf.float()[numbers] * (known[numbers] == keys)
-        ends, tokens = lengths.cumsum(0), torch.arange(len(keys), device=device)
-        sequences = torch.searchsorted(ends, tokens, right=True).clamp(max=len(ends) - 1)
-        squares = weights.new_zeros(len(ends)).index_add_(0, sequences, weights.square().sum(1))
+        ends = lengths.cumsum(0)
+        ended = ends.new_zeros(keys.shape[0] + 1).index_add_(0, ends, torch.ones_like(ends))
+        sequences = ended.cumsum(0)[:-1].clamp(max=ends.shape[0] - 1)
+        squares = weights.new_zeros(ends.shape).index_add_(0, sequences, weights.square().sum(1))
         weights = weights / squares.sqrt().clamp(min=1e-6)[sequences, None]
         return Terms(numbers.flatten(), 2 * (ends - lengths), weights.flatten())
+
+
+def _search(known: Tensor, keys: Tensor) -> Tensor:
+    """Return each key's index in the ascending `known`, or some other index if it is not there."""
+    last = len(known) - 1
+    if not torch.compiler.is_exporting():
+        return torch.searchsorted(known, keys).clamp(max=last)
+    found = torch.zeros_like(keys)  # ONNX has no searchsorted, so bisect
+    for bit in reversed(range(last.bit_length())):
+        further = (found + 2**bit).clamp(max=last)
+        found = torch.where(known[further] <= keys, further, found)
+    return found
 
 
 def term_keys(batch: PackedBatch, vocab_size: int) -> Tensor:
@@ -95,13 +107,13 @@ def unit_regions(batch: PackedBatch) -> tuple[Tensor, Tensor, Tensor]:
 
     The largest region is the whole image, wherever the detector gives that.
     """
-    counts, rows = batch.layout.region_counts, len(batch.region_features)
+    counts, rows = batch.layout.region_counts, batch.region_features.shape[0]
     slots = torch.arange(batch.layout.capacity.longest_regions, device=counts.device)
     places, is_real = ((counts.cumsum(0) - counts)[:, None] + slots) % rows, slots < counts[:, None]
     regions = F.normalize(batch.region_features.float(), dim=1)[places] * is_real[..., None]
     boxes = batch.region_boxes.float()
     areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)[places].masked_fill(~is_real, -1)
-    largest = regions[torch.arange(len(counts), device=counts.device), areas.argmax(1)]
+    largest = regions[torch.arange(counts.shape[0], device=counts.device), areas.argmax(1)]
     return regions, is_real, largest
 
 
