@@ -38,6 +38,9 @@ class PreTrainingOutput(ModelOutput):
     text_states: Tensor | None = None
     region_states: Tensor | None = None
     pooler_output: Tensor | None = None
+    last_hidden_state: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
 
 
 class UniterForPreTraining(UniterPreTrainedModel):
@@ -81,12 +84,20 @@ class UniterForPreTraining(UniterPreTrainedModel):
     @can_return_tuple
     def forward(
         self,
-        *args: Any,
-        labels: Tensor | None = None,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        region_features: Tensor | None = None,
+        region_boxes: Tensor | None = None,
+        region_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        region_type_ids: Tensor | None = None,
         masked_regions: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
+        labels: Tensor | None = None,
         soft_labels: Tensor | None = None,
         itm_labels: Tensor | None = None,
-        **kwargs: Any,
     ) -> PreTrainingOutput:
         """Take the inputs of `UniterModel.forward`, and targets for any of the objectives.
 
@@ -97,7 +108,18 @@ class UniterForPreTraining(UniterPreTrainedModel):
             itm_labels: [B], 1 where caption and image match, else 0. Gives "itm" and "wra".
         """
         inputs = PaddedInputs.pack(
-            self.config, *args, **kwargs | {"masked_regions": masked_regions}
+            self.config,
+            input_ids,
+            attention_mask,
+            region_features,
+            region_boxes,
+            region_mask,
+            token_type_ids,
+            region_type_ids,
+            masked_regions,
+            inputs_embeds,
+            output_attentions,
+            output_hidden_states,
         )
         targets = _padded_targets(inputs, labels, soft_labels, itm_labels, self.config)
         if masked_regions is None:
@@ -167,7 +189,7 @@ def _padded_targets(
 ) -> dict[str, Targets]:
     """Turn the padded call's labels into targets at the pack's rows, by objective."""
     batch, text, regions = inputs.batch, inputs.text, inputs.regions
-    masked = batch.masked_regions[: len(regions.rows)]
+    masked = batch.masked_regions[: regions.places.shape[0]]
     pairs = {"mrfr": (regions.rows[masked], batch.region_features[batch.masked_regions].detach())}
     if soft_labels is not None:
         check_shape("soft_labels", soft_labels, (*regions.mask.shape, config.num_region_classes))
