@@ -51,7 +51,13 @@ def task_settings(values: Any) -> TaskSettings:
 
 def trained_task(checkpoint: Checkpoint) -> str | None:
     """Return the task that a checkpoint was finetuned for. The original's show it by their head."""
-    if name := (checkpoint.fields.get("task") or {}).get("name"):
+    # A model that was given another head in Python keeps the task's name of the one it came from.
+    classes = checkpoint.fields.get("architectures") or ()
+    fitting = {
+        n: task for n, task in TASKS.items() if task.model_class.__name__ in classes
+    } or TASKS
+    name = (checkpoint.fields.get("task") or {}).get("name")
+    if name and (name in fitting or name not in TASKS):
         return name
     # SNLI-VE has VQA's head, with three outputs and no file of answers.
     has_answers = checkpoint.file and checkpoint.file.with_name("ans2label.json").is_file()
@@ -60,7 +66,7 @@ def trained_task(checkpoint: Checkpoint) -> str | None:
     if may_be_snli_ve and len(checkpoint.tensors.get("vqa_output.3.bias", ())) == 3:
         return "snli-ve"
     by_problem = {"regression": "regression", "multi_label_classification": "multilabel"}
-    heads = (n for n, task in TASKS.items() if checkpoint.has(task.model_class.head_modules[0]))
+    heads = (n for n, task in fitting.items() if checkpoint.has(task.model_class.head_modules[0]))
     return by_problem.get(checkpoint.fields.get("problem_type", "")) or next(heads, None)
 
 
