@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms, ImageSequence, PngImagePlugin
@@ -83,7 +83,7 @@ def decode_reduced(photo: Photo, name: str = "The file") -> Decoded:
 
 def _decode(photo: Photo, name: str, reduce: bool) -> Decoded:
     if not isinstance(photo, Photo):
-        raise UniterError(f"Give an image as a path, bytes or PIL image, not {type(photo)}.")
+        photo = _from_array(photo)
     name = str(photo) if isinstance(photo, Path | str) else name
     with _explaining_errors(name), raised_limits():
         if isinstance(photo, Image.Image):
@@ -97,6 +97,28 @@ def _decode(photo: Photo, name: str, reduce: bool) -> Decoded:
                 if decoded.image.getcolors(1) is None:
                     break
             return decoded
+
+
+def _from_array(array: Any) -> Image.Image:
+    """Convert a NumPy array or a tensor [H, W], [H, W, channels] or [channels, H, W]."""
+    if not hasattr(array, "__array__"):
+        raise UniterError(f"Give an image as a path, bytes, PIL image or array, not {type(array)}.")
+    if hasattr(array, "detach"):  # NumPy can read neither a GPU nor bf16
+        array = (array.float() if array.is_floating_point() else array).detach().cpu()
+    values, channels = np.atleast_3d(np.asarray(array)), (1, 3, 4)
+    is_picture = values.ndim == 3 and array.ndim > 1 and values.size and values.dtype.kind in "uif"
+    if is_picture and values.shape[2] not in channels:
+        values = values.transpose(1, 2, 0)
+    if not (
+        is_picture and values.shape[2] in channels and 0 <= values.min() <= values.max() <= 255
+    ):
+        raise UniterError(
+            f"An image is an array {list(array.shape)}. Give [H, W], [H, W, 3] or [3, H, W], with "
+            "values from 0 to 255 or floats from 0 to 1, and not normalised."
+        )
+    if values.dtype.kind == "f":
+        values = (values * (255 if values.max() <= 1 else 1)).round()
+    return Image.fromarray((values[..., 0] if values.shape[2] == 1 else values).astype(np.uint8))
 
 
 @contextmanager
