@@ -14,7 +14,7 @@ config = type(AutoConfig.for_model("uniter"))
 assert MODEL_FOR_PRETRAINING_MAPPING[config].__name__ == "UniterForPreTraining"
 assert PROCESSOR_MAPPING[config].__name__ == "UniterProcessor"
 assert "uniter" in PIPELINE_REGISTRY.get_supported_tasks()
-assert not {"deepspeed", "matplotlib", "ot"} & set(sys.modules)
+assert not {"deepspeed", "matplotlib", "ot", "peft"} & set(sys.modules)
 assert not {"uniter.train", "uniter.extract", "uniter.importers"} & set(sys.modules)
 assert gc.get_threshold() == threshold
 """

@@ -1,18 +1,25 @@
-"""Registering the models with transformers' Auto classes, as soon as a program has transformers.
+"""Registering the models with transformers' Auto classes and PEFT, once a program has them.
 
 Doing it at `import uniter` would load torch, which takes seconds that `uniter --help` and an import
-of annotations do not need. So it waits for somebody else to import transformers.
+of annotations do not need. So it waits for somebody else to import them.
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 
+# What is still to do, by the library that it waits for.
+_PENDING: dict[str, Callable[[], object]] = {
+    # This imports every model, and the processor.
+    "transformers": lambda: import_module("uniter.inference.pipelines"),
+    "peft": lambda: import_module("uniter.model.adapters").register_with_peft(),
+}
+
 
 class _ImportWatcher:
-    """An import hook that registers the models once transformers is loaded, and then leaves.
+    """An import hook that registers the models with each library once it is loaded.
 
     Registering imports most of uniter, so it waits until no module of ours is half loaded.
     """
@@ -23,7 +30,7 @@ class _ImportWatcher:
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != "transformers" and not name.startswith("uniter."):
+        if name not in _PENDING and not name.startswith("uniter."):
             return None
         later = (finder for finder in sys.meta_path if finder is not self)
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
@@ -39,23 +46,24 @@ class _WatchedLoader(SourceFileLoader):
             super().exec_module(module)
         finally:
             _WATCHER.loading -= 1
-        if not _WATCHER.loading and _WATCHER in sys.meta_path:
-            register_with_transformers()
+        if not _WATCHER.loading:
+            _register_with_loaded()
 
 
 _WATCHER = _ImportWatcher()
 
 
 def register_with_transformers() -> None:
-    """Register the models now if transformers is loaded, and otherwise when it is."""
-    cancel_registration()
-    if "transformers" in sys.modules:
-        import_module("uniter.inference.pipelines")  # which imports every model, and the processor
-    else:
-        sys.meta_path.insert(0, _WATCHER)
+    """Register the models now with the libraries that are loaded, and later with the others."""
+    sys.meta_path.insert(0, _WATCHER)
+    _register_with_loaded()
 
 
 def cancel_registration() -> None:
     """Stop waiting for transformers. The command does this, to load only what it needs."""
-    if _WATCHER in sys.meta_path:
-        sys.meta_path.remove(_WATCHER)
+    _PENDING.pop("transformers", None)
+
+
+def _register_with_loaded() -> None:
+    for register in [_PENDING.pop(name) for name in list(_PENDING) if name in sys.modules]:
+        register()

@@ -1,10 +1,14 @@
 """What people do with any transformers model."""
 
+import inspect
+
 import pytest
 import torch
-from transformers import AutoModel, Trainer, TrainingArguments
+from torch.utils._pytree import tree_map
+from transformers import AutoModel, BertConfig, BertModel
 
-from uniter import UniterConfig, UniterForClassification, UniterForPreTraining
+from tests.model.tiny import KINDS, WIDTH, inputs_for, tiny
+from uniter import UniterConfig, UniterForClassification, UniterForPreTraining, UniterModel
 from uniter.errors import UniterError
 
 INPUTS = {
@@ -50,16 +54,71 @@ def test_one_label_means_regression_and_many_hot_labels_must_be_declared():
         small(UniterForClassification, num_labels=3)(**INPUTS, labels=torch.zeros(2, 3))
 
 
-def test_trainer(tmp_path):
-    rows = [{name: values[i] for name, values in INPUTS.items()} | {"labels": i} for i in (0, 1)]
-    model = small(UniterForClassification)
-    arguments = TrainingArguments(
-        tmp_path,
-        max_steps=20,
-        learning_rate=1e-3,
-        remove_unused_columns=False,
-        use_cpu=True,
-        save_strategy="no",
-    )
-    Trainer(model, arguments, train_dataset=rows).train()
-    assert model.eval()(**INPUTS, labels=torch.tensor([0, 1])).loss < 0.1
+LAYERS = {"output_attentions": True, "output_hidden_states": True}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_layer_outputs_and_embeddings_change_nothing_else(kind):
+    model = tiny(kind)
+    parameters = inspect.signature(model.forward).parameters.values()
+    assert all(p.annotation is not p.empty and p.default is None for p in parameters)
+    inputs = inputs_for(model)
+    plain, full = model(**inputs), model(**inputs, **LAYERS)
+    torch.testing.assert_close({key: full[key] for key in plain}, dict(plain))
+    torch.testing.assert_close(model(**inputs, **LAYERS, return_dict=False), full.to_tuple())
+    assert plain.attentions is plain.hidden_states is None
+    if not model.config.has_encoder:
+        return
+    assert [states.shape for states in full.hidden_states] == [(4, 8, 16)] * 3
+    assert [weights.shape for weights in full[-1]] == [(4, 2, 8, 8)] * 2
+
+    inputs["inputs_embeds"] = model.get_input_embeddings()(inputs.pop("input_ids"))
+    if kind == "probe":
+        with pytest.raises(UniterError, match="Give it input_ids"):
+            model(**inputs)
+    else:
+        torch.testing.assert_close(dict(model(**inputs)), dict(plain))
+
+
+def test_attentions_and_hidden_states_are_those_of_berts_layers(tmp_path):
+    sizes = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 24}
+    config = BertConfig(vocab_size=30, num_hidden_layers=2, initializer_range=0.3, **sizes)
+    BertModel(config).save_pretrained(tmp_path)
+    bert = BertModel.from_pretrained(tmp_path, attn_implementation="eager")
+    model = UniterModel.from_pretrained(tmp_path, feature_size=WIDTH, type_vocab_size=2, **LAYERS)
+    inputs = inputs_for(model) | {"region_type_ids": None}
+    ours = model(**inputs)
+
+    mask = torch.cat([inputs["attention_mask"], inputs["region_mask"]], dim=1)
+    bert.embeddings.register_forward_hook(lambda *_: ours.hidden_states[0])
+    theirs = bert(torch.zeros_like(mask), mask, **LAYERS)
+    states = [layer * mask[..., None] for layer in theirs.hidden_states]
+    weights = [layer * mask[:, None, :, None] for layer in theirs.attentions]
+    torch.testing.assert_close(list(ours.hidden_states), states)
+    torch.testing.assert_close(list(ours.attentions), weights)
+    torch.testing.assert_close(ours.last_hidden_state, states[-1])
+    torch.testing.assert_close(ours.pooler_output, theirs.pooler_output)
+
+    model.save_pretrained(tmp_path / "ours")
+    assert AutoModel.from_pretrained(tmp_path / "ours")(**inputs).hidden_states
+    assert AutoModel.from_pretrained(tmp_path / "ours", **LAYERS)(**inputs).attentions
+    assert model(**inputs, output_attentions=False).attentions is None
+
+
+def test_layer_outputs_have_gradients_and_show_a_side_alone():
+    model = tiny("classification")
+    inputs = inputs_for(model)
+    out = model(**inputs, **LAYERS)
+    gradients = torch.autograd.grad(out.logits.sum(), [out.attentions[0], out.hidden_states[0]])
+    assert all(gradient.any() for gradient in gradients)
+    for side in ("input_ids",), ("region_features", "region_boxes"):
+        alone = {name: inputs[name] for name in side}
+        torch.testing.assert_close(model(**alone, **LAYERS).logits, model(**alone).logits)
+
+
+def test_an_exported_model_takes_other_sizes():
+    model = tiny("probe", num_hidden_layers=1)
+    traced, other = inputs_for(model), inputs_for(model, rows=6, tokens=9, regions=7)
+    shapes = tree_map(lambda t: dict.fromkeys(range(t.ndim), torch.export.Dim.AUTO), traced)
+    exported = torch.export.export(model, (), traced, dynamic_shapes=shapes).module()
+    torch.testing.assert_close(exported(**other).logits, model(**other).logits)

@@ -15,7 +15,7 @@ from uniter.data.store import FeatureStore, Manifest
 from uniter.data.store.union import check_same_detector, describe_features, is_same_detector
 from uniter.errors import UniterError
 from uniter.files import read_json
-from uniter.model.checkpoint import Checkpoint
+from uniter.model.checkpoint import Checkpoint, find_file, with_bases
 from uniter.model.config import UniterConfig
 from uniter.tasks.pretraining import Pretraining
 from uniter.tasks.registry import PRETRAINING, as_trained, find_task, task_name
@@ -200,6 +200,10 @@ def saved_settings(
 def load_tokenizer(settings: ModelSettings, **hub: Any) -> PreTrainedTokenizerBase:
     """Load the named tokenizer, else the checkpoint's, else (as for a `.pt` file) the preset's."""
     source = settings.checkpoint
+    if source and not settings.tokenizer:
+        *adapters, base = with_bases(source, hub)
+        saved = (a for a in adapters if find_file(a[0], "tokenizer_config.json", **a[1]))
+        source, hub = next(saved, base)
     if settings.tokenizer or not source or Path(source).is_file():
         source, hub = settings.tokenizer or _preset_bert(settings), {}
     remedy = "Name a tokenizer's folder or hub id in model.tokenizer (or --tokenizer)."

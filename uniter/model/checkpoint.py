@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from uniter.errors import UniterError
 from uniter.files import check_format_version, read_json, sha256
+from uniter.model import adapters
 from uniter.model.config import FORMAT_VERSION, UniterConfig
 from uniter.model.text_encoders import bert_fields, bert_weights, renamed
 
@@ -78,8 +79,31 @@ class Checkpoint:
 
     @classmethod
     def read(cls, source: str | os.PathLike, **hub: Any) -> Self:
-        """Read a folder, a hub id or a file. `hub` takes options such as `revision`."""
-        name, path = os.fspath(source), Path(source)
+        """Read a folder, a hub id or a file. `hub` takes options such as `revision`.
+
+        A LoRA that PEFT saved is merged into the weights of its base model.
+        """
+        *saved_adapters, base = with_bases(source, hub)
+        checkpoint = cls._read_whole(*base)
+        for adapter in reversed(saved_adapters):
+            checkpoint = checkpoint._with_adapter(*adapter)
+        return checkpoint
+
+    def _with_adapter(self, source: str, hub: dict[str, Any]) -> Self:
+        if not (file := find_file(source, adapters.WEIGHTS, **hub)):
+            raise UniterError(f"{source} has no {adapters.WEIGHTS}. Copy the whole folder again.")
+        stored = renamed(_read_file(file), adapters.RENAMES)
+        stored = {key: tensor for key, tensor in stored.items() if ".original_module." not in key}
+        settings = _adapter_settings(source, hub)
+        tensors = adapters.merge_lora(source, settings, convert(stored), self.tensors)
+        merged = replace(self, source=source, tensors=_without_copies(source, tensors))
+        if not find_file(source, "config.json", **hub):
+            return merged
+        return replace(merged, fields=read_fields(source, **hub), is_ours=True, file=None)
+
+    @classmethod
+    def _read_whole(cls, name: str, hub: dict[str, Any]) -> Self:
+        path = Path(name)
         if path.is_file() and path.suffix != ".pt" and path.with_name("config.json").is_file():
             raise UniterError(f"{name} is part of a saved model. Give its folder, {path.parent}.")
         if path.is_file():
@@ -132,6 +156,36 @@ class Checkpoint:
         return replace(self, tensors=self.tensors | grown).with_fields(vocab_size=size)
 
 
+def with_bases(source: str | os.PathLike, hub: dict[str, Any]) -> list[tuple[str, dict[str, Any]]]:
+    """List a source and, while the last is an adapter, its base. Each has its hub options."""
+    chain = [(name := os.fspath(source), hub)]
+    while settings := _adapter_settings(name, hub):
+        if find_file(name, "model.safetensors", **hub):  # it was saved beside its base
+            return [*chain, (name, hub)]
+        adapter, name = name, str(settings.get("base_model_name_or_path") or "")
+        hub = hub | {"revision": settings.get("revision"), "subfolder": ""}
+        try:
+            is_usable = (
+                name
+                and name not in dict(chain)
+                and (Path(name).exists() or read_fields(name, **hub))
+            )
+        except (OSError, UniterError):
+            is_usable = False
+        if not is_usable:
+            raise UniterError(
+                f"{adapter} is an adapter, and its base model {name!r} cannot be read from "
+                f"{Path.cwd()}. Correct base_model_name_or_path in its {adapters.SETTINGS}."
+            )
+        chain.append((name, hub))
+    return chain
+
+
+def _adapter_settings(source: str, hub: dict[str, Any]) -> dict[str, Any]:
+    path = not Path(source).is_file() and find_file(source, adapters.SETTINGS, **hub)
+    return read_json(path) if path else {}
+
+
 def read_fields(source: str | os.PathLike, **hub: Any) -> dict[str, Any]:
     """Read the config.json of a folder or hub id, which must be ours or a text encoder's."""
     name = _checked(source)
@@ -155,10 +209,18 @@ def find_file(source: str | os.PathLike, name: str, **hub: Any) -> Path | None:
 
 def model_files(source: str) -> list[Path]:
     """List the files that `Checkpoint.read` takes the weights and the config from."""
-    if Path(source).is_file():
-        return [Path(source)]
-    read_fields(source)  # refuses another architecture before its weights are downloaded
-    return [*_weight_files(source, {}), *filter(None, [find_file(source, "config.json")])]
+    *saved_adapters, (base, hub) = with_bases(source, {})
+    names = adapters.WEIGHTS, adapters.SETTINGS, "config.json"
+    found = (
+        find_file(adapter, name, **options) for adapter, options in saved_adapters for name in names
+    )
+    if Path(base).is_file():
+        return [Path(base), *filter(None, found)]
+    read_fields(base, **hub)  # refuses another architecture before its weights are downloaded
+    return [
+        *_weight_files(base, hub),
+        *filter(None, [find_file(base, "config.json", **hub), *found]),
+    ]
 
 
 def _checked(source: str | os.PathLike) -> str:

@@ -58,7 +58,10 @@ class Block(nn.Module):
 
     def forward(self, states: Tensor, attention: Attention, rows: Tensor | None = None) -> Tensor:
         """Map [tokens, H] to [tokens, H], or to [len(rows), H] if only `rows` are wanted."""
-        if self.uses_kernels:
+        # The fused path reads the layers' weights, so it would skip an adapter around one of them.
+        layers = self.qkv, self.attention_output.dense, self.intermediate, self.output.dense
+        is_fused = self.uses_kernels and all(isinstance(layer, Linear) for layer in layers)
+        if is_fused:
             qkv, states = linear_with_residual(states, self.qkv.weight, self.qkv.bias)
         else:
             qkv = self.qkv(states)
@@ -66,7 +69,7 @@ class Block(nn.Module):
         context = attention(qkv.unflatten(1, (3, self.heads, -1)), probability).flatten(1)
         if rows is not None:
             context, states = context.index_select(0, rows), states.index_select(0, rows)
-        if self.uses_kernels:
+        if is_fused:
             return self._finish_fused(context, states)
         states = self.attention_output(context, states)
         return self.output(self.activation(self.intermediate(states)), states)

@@ -20,7 +20,12 @@ ENCODER_PARTS = ("embeddings", "img_embeddings", "encoder", "pooler")
 
 
 class UniterPreTrainedModel(PreTrainedModel):
-    """The base of every UNITER model."""
+    """The base of every UNITER model.
+
+    Attributes:
+        new_modules: those whose weights `from_pretrained` did not find as they now are. An adapter
+            must train and save them, or it could not be loaded again.
+    """
 
     config_class = UniterConfig
     base_model_prefix = "uniter"
@@ -28,6 +33,12 @@ class UniterPreTrainedModel(PreTrainedModel):
     supports_gradient_checkpointing = True
     starts_from_baseline = False  # whether it is worth validating before its first step
     accepts_loss_kwargs = False  # tells transformers' Trainer to pass the inputs alone
+    new_modules: frozenset[str] = frozenset()
+
+    @property
+    def heads(self) -> list[str]:
+        """The names of a task's modules that train on top of the encoder."""
+        return []
 
     @property
     def stages(self) -> int:
@@ -44,23 +55,31 @@ class UniterPreTrainedModel(PreTrainedModel):
     def from_pretrained(  # type: ignore[override]
         cls, source: str | os.PathLike, **options: Any
     ) -> Any:
-        """Load a folder or hub id (ours or a text encoder's), or a file of the original code.
+        """Load a folder or hub id (ours, an adapter or a text encoder), or an original file.
 
         A missing encoder weight is an error, and so is half a head. Whole heads that are new or
         unused are logged. Other options, config fields among them, are those of transformers.
         """
         hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        # The Auto classes may pass an adapter's base model as the source.
+        source = (options.pop("adapter_kwargs", None) or {}).get("_adapter_model_path", source)
         checkpoint = Checkpoint.read(source, **hub)
         if config := options.pop("config", None):
             is_path = isinstance(config, str | os.PathLike)
             config = UniterConfig.from_pretrained(config) if is_path else config
             checkpoint = checkpoint.with_fields(**config.to_dict())
         options = {k: v for k, v in options.items() if not (k.endswith("dtype") and v == "auto")}
-        checkpoint = cls.adapt(checkpoint)
+        stored, checkpoint = checkpoint.tensors, cls.adapt(checkpoint)
         config, options = UniterConfig.from_dict(
             dict(checkpoint.fields), return_unused_kwargs=True, **options
         )
-        return cls.from_checkpoint(checkpoint, config, **options)
+        loaded = cls.from_checkpoint(checkpoint, config, **options)
+        changed = (
+            key for key, tensor in checkpoint.tensors.items() if tensor is not stored.get(key)
+        )
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.new_modules |= {key.split(".")[-2] for key in changed}
+        return loaded
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
@@ -99,6 +118,8 @@ class UniterPreTrainedModel(PreTrainedModel):
             )
         missing = {key for key in info["missing_keys"] if not key.startswith(new_modules)}
         _check_loaded(checkpoint, model, info | {"missing_keys": missing})
+        new = [*info["missing_keys"], *(key for key, *_ in info["mismatched_keys"])]
+        model.new_modules = frozenset(_by_part(new))
         if probe := getattr(model, "probe", None):
             probe.requires_grad_(False)  # which loading has undone
         model.name_or_path = model.config.name_or_path = source

@@ -1,6 +1,8 @@
 """The base of every finetuned model: the encoder, a head or a fusion, and a loss."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import wraps
 from typing import Any, ClassVar
 
 import torch
@@ -8,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers.utils import ModelOutput, can_return_tuple
 
-from uniter.batch import Layout, PackedBatch, Vectors
+from uniter.batch import Layout, PackedBatch, Vectors, map_tensors
 from uniter.data.packing import Pack
 from uniter.errors import UniterError
 from uniter.fusion import DecisionFusion, Input, Padded
@@ -48,6 +50,25 @@ class Embedded:
     frozen: Tensor | None = None
 
 
+def _in_groups[Forward: Callable[..., TaskOutput]](forward: Forward) -> Forward:
+    """Let `forward` take keywords [B, G, ...], for examples of G sequences, as in multiple choice.
+
+    transformers' Trainer cuts a batch's logits to B rows, so those of sequences come as [B, G, n].
+    """
+
+    @wraps(forward)
+    def flattened(self: Any, *args: Any, labels: Tensor | None = None, **inputs: Any) -> TaskOutput:
+        if (ids := inputs.get("input_ids")) is None or ids.ndim != 3:
+            return forward(self, *args, labels=labels, **inputs)
+        inputs = map_tensors(lambda tensor: tensor.flatten(0, 1), inputs)
+        output: Any = forward(self, *args, labels=labels, **inputs)
+        if output.logits.shape[0] != ids.shape[0]:
+            output.logits = output.logits.unflatten(0, ids.shape[:2])
+        return output
+
+    return flattened  # type: ignore[return-value]
+
+
 class UniterForTask(UniterPreTrainedModel):
     """The encoder with a task's head and loss.
 
@@ -80,6 +101,10 @@ class UniterForTask(UniterPreTrainedModel):
         self.probe = LinearProbe(config, self.outputs) if "probe" in self.settings else None
         self.starts_from_baseline = self.probe is not None
         self.post_init()
+
+    @property
+    def heads(self) -> list[str]:
+        return [name for name, _ in self.named_children() if name not in ("uniter", "probe")]
 
     def zero_head(self) -> None:
         """Make the head's output zero, so that the model starts as exactly its baseline."""
@@ -144,6 +169,7 @@ class UniterForTask(UniterPreTrainedModel):
     # What callers use
 
     @can_return_tuple
+    @_in_groups
     def forward(
         self,
         input_ids: Tensor | None = None,
@@ -157,6 +183,7 @@ class UniterForTask(UniterPreTrainedModel):
         inputs_embeds: Tensor | None = None,
         output_attentions: bool | None = None,
         output_hidden_states: bool | None = None,
+        *,
         labels: Tensor | None = None,
         vectors: NamedVectors | None = None,
     ) -> TaskOutput:
