@@ -28,6 +28,7 @@ from uniter.files import (
     write_json,
 )
 from uniter.loading.card import write_card
+from uniter.loading.processor_file import write_processor_file
 from uniter.train.engine import Engine, TrainingState, World
 from uniter.train.engine.flat import Tensors
 
@@ -55,6 +56,7 @@ class Saver:
 
     def write(self, folder: Path, weights: Tensors) -> None:
         self._config.save_pretrained(folder)
+        write_processor_file(folder)
         if self._tokenizer:
             self._tokenizer.save_pretrained(folder)
         _save_tensors(weights, folder / WEIGHTS)
