@@ -5,7 +5,7 @@ Registering the Auto classes imports this module, so it imports `uniter.extract`
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,19 +14,28 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 import torch
+import torch.nn.functional as F
 from huggingface_hub import HfApi
 from numpy.typing import ArrayLike
-from transformers import AutoProcessor, BatchFeature, PreTrainedTokenizerBase
+from torch import Tensor
+from transformers import (
+    MODEL_FOR_AUDIO_TOKENIZATION_MAPPING,
+    AutoProcessor,
+    BatchFeature,
+    PreTrainedTokenizerBase,
+    SequenceFeatureExtractor,
+)
 
-from uniter.batch import to_device
+from uniter.batch import map_tensors
 from uniter.data.sequences import Sequences
 from uniter.data.store import Regions
 from uniter.data.tokens import UNKNOWN_WORDS, TextEncoder
 from uniter.errors import UniterError
-from uniter.files import check_format_version, read_json, write_json
+from uniter.inference.collate import collate, split
 from uniter.inference.examples import open_examples
 from uniter.loading.parts import load_tokenizer, saved_settings
-from uniter.model.checkpoint import Checkpoint, find_file, read_fields
+from uniter.loading.processor_file import REMINDER, SAVED_FIELDS, saved_fields, write_processor_file
+from uniter.model.checkpoint import Checkpoint, find_file, read_fields, with_bases
 from uniter.model.config import UniterConfig
 from uniter.model.loading import HUB_OPTIONS
 from uniter.tasks.registry import TASKS, as_trained, task_name
@@ -38,20 +47,29 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-FILE, FORMAT_VERSION = "processor_config.json", 1
-SAVED_FIELDS = ("feature_size", "max_position_embeddings", "task", "fusion")
+CHOICES = {
+    "return_tensors": ("pt", "np", None),
+    "padding": (True, False, "longest", "max_length", "do_not_pad"),
+    "truncation": (None, True, False, "longest_first", "only_first", "do_not_truncate"),
+}
 # Marks the blank card that transformers' `push_to_hub` leaves.
 BLANK_CARD = "This model card has been automatically generated."
 
-type Images = Photo | Regions | Sequence[Any]
+type Images = Photo | np.ndarray | Tensor | Regions | Sequence[Any]
 
 
 class Inputs(BatchFeature):
     """The padded tensors that a model's `forward` takes."""
 
-    def to(self, device: torch.device | str) -> Self:
-        """Move all tensors. transformers' method would not reach a fusion's ready vectors."""
-        return type(self)(to_device(self.data, device))
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """Move all tensors and cast the floats. transformers' method would not reach `vectors`."""
+
+        def move(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                return tensor.to(*args, **kwargs)
+            return tensor.to(tensor.new_empty(0).to(*args, **kwargs).device)
+
+        return type(self)(map_tensors(move, self.data))
 
     def add_padded(self, mask_name: str, lengths: ArrayLike, **arrays: Sequence[Any]) -> None:
         """Add arrays [real, ...], each in parts, as [sequences, longest, ...] with their mask."""
@@ -83,13 +101,24 @@ class Inputs(BatchFeature):
         return inputs
 
 
-class UniterProcessor:
+class UniterProcessor(SequenceFeatureExtractor):
     """A model's tokenizer and detector. The detector loads when the first photo comes.
+
+    Its base class is what makes transformers' Trainer collate examples with `pad`.
 
     Args:
         tokenizer: None for a model of ready vectors alone.
         options: those of `RegionFinder`.
     """
+
+    model_input_names = [
+        "input_ids",
+        "attention_mask",
+        "region_features",
+        "region_boxes",
+        "region_mask",
+    ]
+    __repr__ = object.__repr__  # the base class would write the detector as JSON
 
     def __init__(
         self, config: UniterConfig, tokenizer: PreTrainedTokenizerBase | None, **options: Any
@@ -103,7 +132,7 @@ class UniterProcessor:
             self._task.extend_tokenizer(tokenizer)
 
     @classmethod
-    def from_pretrained(
+    def from_pretrained(  # type: ignore[override]
         cls, source: str | os.PathLike, tokenizer: str | os.PathLike | None = None, **options: Any
     ) -> Self:
         """Load the processor of a model's folder, a hub id, or a `.pt` file of the original code.
@@ -117,22 +146,22 @@ class UniterProcessor:
             options.pop(key, None)
         # Unlike `load`, this reads no weights from a folder, which may hold the processor alone.
         fields = saved_fields(source, hub)
-        if Path(source).is_file():
-            fields = as_trained(Checkpoint.read(source)).fields
-        elif not fields or find_file(source, "config.json", **hub):
+        has_config = not Path(source).is_file() and find_file(source, "config.json", **hub)
+        if Path(source).is_file() or (not has_config and len(with_bases(source, hub)) > 1):
+            fields = as_trained(Checkpoint.read(source, **hub)).fields | fields
+        elif has_config or not fields:
             fields = read_fields(source, **hub) | fields
         config, settings = UniterConfig.from_dict(fields), saved_settings(source, tokenizer)
         words = load_tokenizer(settings, **hub) if config.has_encoder else None
         return cls(config, words, **options)
 
-    def save_pretrained(self, folder: str | os.PathLike) -> None:
+    def save_pretrained(self, folder: str | os.PathLike) -> None:  # type: ignore[override]
         fields = {name: getattr(self.config, name) for name in SAVED_FIELDS} | self.finder.fields
-        header = {"format_version": FORMAT_VERSION, "processor_class": "UniterProcessor"}
-        write_json(Path(folder) / FILE, header | fields)
+        write_processor_file(folder, **fields)
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder)
 
-    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:  # type: ignore[override]
         """Upload the tokenizer, the detector's settings and the model's card, as `push` does."""
         return push(self.save_pretrained, self.config, repo_id, **options)
 
@@ -151,7 +180,7 @@ class UniterProcessor:
             boxes: [n, 4] as x1, y1, x2, y2 in pixels of the upright image; a list of such for a
                 list of images.
         """
-        if not isinstance(images, list | tuple):
+        if not isinstance(images := _listed(images), list | tuple):
             return self.finder.find([images], [boxes])
         return self.finder.find(images, _per_example("lists of boxes", boxes, len(images)))
 
@@ -161,7 +190,10 @@ class UniterProcessor:
         text: str | Sequence[str] | None = None,
         boxes: ArrayLike | None = None,
         keep_masks: bool = False,
-        return_tensors: str = "pt",
+        return_tensors: str | None = "pt",
+        padding: bool | str = True,
+        truncation: bool | str | None = None,
+        max_length: int | None = None,
         **more: Any,
     ) -> Inputs:
         """Return the arguments of the model's `forward`. Either side may be left out.
@@ -169,26 +201,71 @@ class UniterProcessor:
         One image goes with each of a list of texts, and one text with each of a list of images.
 
         Args:
-            images: paths, bytes, PIL images or `Regions`. For NLVR2, pairs of them.
+            images: paths, bytes, PIL images, arrays or `Regions`. For NLVR2, pairs of them.
             keep_masks: whether "[MASK]" in a text is the mask token, and not just text.
+            return_tensors: "pt", "np", or None for a list of examples, as `Dataset.map` needs.
+            padding: "max_length" pads texts to `max_length`. Any other pads to the longest.
+            truncation, max_length: texts are cut to `max_length` tokens, unless `truncation` is
+                False. They are always cut where the model has no more positions.
             more: what else the model's task takes, as in `Predictor.__call__`; lists of such for
                 a list of texts.
         """
-        if return_tensors != "pt":
-            raise UniterError('UniterProcessor gives torch tensors only: return_tensors="pt".')
-        text = self.config.default_text if text is None else text
+        for (name, choices), value in zip(
+            CHOICES.items(), (return_tensors, padding, truncation), strict=True
+        ):
+            if value not in choices:
+                raise UniterError(f"{name} cannot be {value!r}. Use one of {choices}.")
+        if unknown := more.keys() - {*self._task.required.texts, "vectors"}:
+            raise UniterError(f"This model's processor has no use for {min(unknown)}.")
+        images, text = _listed(images), _listed(self.config.default_text if text is None else text)
         has_layout = self._task.required.images > 1 or len(self._task.required.texts) > 1
         if more or (has_layout and images is not None and text is not None):
             examples = _as_examples({"image": images, "text": text, "boxes": boxes} | more)
             task = open_examples(self.config, examples, self.encoder, self.finder)
             inputs = Inputs.from_sequences(task.sequences(np.arange(len(examples))))
+            count, is_batch = len(examples), isinstance(text, list | tuple)
         else:
             texts = [] if text is None else [text] if isinstance(text, str) else list(text)
             regions = [] if images is None else self.regions(images, boxes)
             inputs = self._pair(regions, texts, keep_masks)
+            count = max(len(texts), len(regions))
+            is_batch = isinstance(text, list | tuple) or isinstance(images, list | tuple)
         if "region_features" in inputs:
             inputs["region_features"] = inputs["region_features"].float()
-        return inputs
+        if "input_ids" in inputs:
+            may_cut = truncation not in (False, "do_not_truncate")
+            self._resize_text(inputs, max_length, may_cut, padding == "max_length")
+        if return_tensors is None:
+            rows = split(inputs, count)
+            return Inputs(
+                {name: [row[name] for row in rows] for name in rows[0]} if is_batch else rows[0]
+            )
+        return inputs if return_tensors == "pt" else Inputs(map_tensors(np.asarray, inputs.data))  # type: ignore[arg-type]
+
+    def pad(self, examples: Sequence[Mapping[str, Any]], **_: Any) -> Inputs:  # type: ignore[override]
+        """Collate examples, which may have labels too, into a batch of tensors.
+
+        It pads to the longest whatever a collator asks for, since the model drops all padding.
+        """
+        return Inputs(collate(examples))
+
+    def _resize_text(self, inputs: Inputs, length: int | None, cut: bool, pad: bool) -> None:
+        positions, width = self.config.max_position_embeddings, inputs["input_ids"].shape[1]
+        if (length := positions if length is None else length) < 3:
+            raise UniterError("max_length must leave room for a word between CLS and SEP.")
+        if cut and width > length:
+            if len(self._task.required.texts) > 1:
+                raise UniterError(
+                    f"max_length={length} would cut off a choice. Use {width} or more."
+                )
+            assert self.encoder
+            inputs["input_ids"][inputs["attention_mask"][:, length] == 1, length - 1] = (
+                self.encoder.sep
+            )
+        elif not (pad and width < length):
+            return
+        for name in inputs.keys() & {"input_ids", "attention_mask", "token_type_ids"}:
+            inputs[name] = F.pad(inputs[name], (0, length - width))  # which also crops
 
     def _pair(self, regions: list[Regions], texts: list[str], keep_masks: bool) -> Inputs:
         """Pad the two sides without a task, whose sequences cannot leave a side out."""
@@ -231,6 +308,12 @@ class UniterProcessor:
         return [[encoder.cls, *row[:limit].tolist(), encoder.sep] for row in rows]
 
 
+def _listed(values: Any) -> Any:
+    """Return a column, or a stack of images [B, ...], as a list. Return anything else as it is."""
+    is_column = isinstance(values, Sequence) and not isinstance(values, str | bytes | tuple)
+    return list(values) if is_column or getattr(values, "ndim", 0) in (1, 4) else values
+
+
 def _as_examples(arguments: dict[str, Any]) -> list[dict[str, Any]]:
     """Split a call's arguments into an example for each text."""
     if not isinstance(texts := arguments["text"], list | tuple):
@@ -249,16 +332,6 @@ def _per_example(name: str, values: Any, count: int) -> list[Any]:
 
 def pop_hub_options(options: dict[str, Any]) -> dict[str, Any]:
     return {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-
-
-def saved_fields(source: str | os.PathLike, hub: dict[str, Any]) -> dict[str, Any]:
-    """Read the fields that `save_pretrained` wrote. Training leaves them in the model's config."""
-    if Path(source).is_file() or not (path := find_file(source, FILE, **hub)):
-        return {}
-    fields = read_json(path)
-    version = fields.get("format_version") if isinstance(fields, dict) else None
-    check_format_version(path, version, FORMAT_VERSION)
-    return {name: fields.get(name) for name in (*SAVED_FIELDS, "detector", "box_settings")}
 
 
 def push(
@@ -295,3 +368,6 @@ def push(
 
 
 AutoProcessor.register(UniterConfig, UniterProcessor)
+MODEL_FOR_AUDIO_TOKENIZATION_MAPPING.register(
+    UniterConfig, type(REMINDER, (), {"from_pretrained": lambda *_, **__: None})
+)

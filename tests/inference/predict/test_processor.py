@@ -177,7 +177,7 @@ def test_bad_calls_are_explained(album, predictor, changed):
         (lambda: predictor(text="cat"), "takes 1 image"),
         (lambda: predictor(photo, "cat", question="cat"), "no use for question"),
         (lambda: predictor(narrow, "cat"), r"needs \[n, 2048\]"),
-        (lambda: predictor(np.zeros((9, 9, 3)), "cat"), "path, bytes or PIL image"),
+        (lambda: predictor(7, "cat"), "path, bytes, PIL image or array"),
         (lambda: predictor.processor([photo] * 2, ["a", "b", "c"]), "2 images and 3 texts"),
         (lambda: Predictor.from_pretrained(changed(task={"name": "own"})), "adds it to TASKS"),
     ]:
