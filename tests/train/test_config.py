@@ -1,4 +1,6 @@
 import pytest
+import torch
+from transformers import get_scheduler
 
 from uniter.config import CONFIGS
 from uniter.errors import UniterError
@@ -118,3 +120,23 @@ def test_learning_rate_warms_up_then_decays(load):
     rates, stages = zip(*(schedule(config, n, stages=3) for n in range(1, 11)), strict=True)
     assert stages == (0, 0, 0, 0, 1, 1, 1, 2, 2, 2)
     assert rates[3:7] == pytest.approx([1 / 4, 1, 2 / 3, 1 / 3])
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "options"),
+    [
+        ("", "linear", {}),
+        ("schedule: cosine", "cosine", {}),
+        ("schedule: constant", "warmup_stable_decay", {"num_decay_steps": 21}),
+        ("schedule: constant, decay: 0", "constant_with_warmup", {}),
+        ("schedule: constant, decay: 1", "linear", {}),
+    ],
+)
+def test_schedules_are_those_of_transformers(load, settings, name, options):
+    """Theirs has one step more, as its first has a rate of zero."""
+    config = load("steps=100", f"optimizer={{learning_rate: 1, {settings}}}")
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    options = options and options | {"decay_type": "linear"}
+    [expected] = get_scheduler(name, optimizer, 5, 101, options).lr_lambdas
+    for number in range(1, 101):
+        assert schedule(config, number)[0] == pytest.approx(expected(number))

@@ -205,3 +205,13 @@ def test_two_ranks_evaluate_each_example_once(run, problems, tmp_path):
     assert result.returncode == 0, result.stderr
     for name in ("scores.json", "submission.json"):
         assert read_json(tmp_path / "two" / name) == read_json(tmp_path / "one" / name)
+
+
+def test_a_key_that_the_record_lacks_counts_as_its_default(run, problems, tmp_path, capsys):
+    older = shutil.copytree(run, tmp_path / "older")
+    record = read_json(older / "run.json")
+    del record["recipe"]["optimizer.schedule"], record["config"]["optimizer"]["schedule"]
+    (older / "run.json").write_text(json.dumps(record))
+    assert finetune(problems.config("vqa"), older, *SETTINGS) == 0
+    assert finetune(problems.config("vqa"), older, *SETTINGS, "optimizer.schedule=cosine") == 1
+    assert "optimizer.schedule: linear there, cosine here" in capsys.readouterr().err

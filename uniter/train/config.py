@@ -26,13 +26,16 @@ from uniter.tasks.task import Task, TaskSettings
 
 TOKENS_PER_PACK = 24_576
 
+Fraction = Annotated[float, Field(ge=0, le=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 
 
 class OptimizerSettings(Section):
     learning_rate: PositiveFloat = 5e-5
     head_multiplier: PositiveFloat = 1.0
-    warmup: Annotated[float, Field(ge=0, le=1)] = 0.05
+    schedule: Literal["linear", "cosine", "constant"] = "linear"
+    warmup: Fraction = 0.05
+    decay: Fraction = 0.2  # of the steps, at the end of the constant schedule
     betas: tuple[Probability, Probability] = (0.9, 0.98)
     eps: PositiveFloat = 1e-6
     weight_decay: NonNegativeFloat = 0.01

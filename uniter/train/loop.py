@@ -1,6 +1,7 @@
 """The training loop, for every task and every engine."""
 
 import logging
+import math
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -143,14 +144,19 @@ class _Loop:
 def schedule(config: TrainConfig, number: int, stages: int = 1) -> tuple[float, int]:
     """Return the learning rate and the stage of a step, which counts from 1.
 
-    Stages share the steps equally. In each, the rate warms up linearly, then decays linearly to
-    reach zero just after the stage's last step.
+    Stages share the steps equally. In each, the rate warms up linearly, then follows
+    `optimizer.schedule` to reach zero just after the stage's last step.
     """
-    stage = (number - 1) * stages // config.steps
+    settings, stage = config.optimizer, (number - 1) * stages // config.steps
     start, end = (-(-config.steps * n // stages) for n in (stage, stage + 1))
-    warmup = max(round(config.optimizer.warmup * (end - start)), 1)
-    factor = min((number - start) / warmup, (end + 1 - number) / (end - start + 1 - warmup))
-    return config.optimizer.learning_rate * factor, stage
+    warmup = max(round(settings.warmup * (end - start)), 1)
+    decay = end - start - warmup
+    if settings.schedule == "constant":
+        decay = min(round(settings.decay * (end - start)), decay)
+    factor = min((end + 1 - number) / (decay + 1), 1)
+    if settings.schedule == "cosine":
+        factor = (1 - math.cos(math.pi * factor)) / 2
+    return settings.learning_rate * min((number - start) / warmup, factor), stage
 
 
 def _start_engine(
