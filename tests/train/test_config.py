@@ -102,6 +102,20 @@ def test_bad_files(load, text, message):
         load(text=text)
 
 
+def test_an_override_of_steps_or_epochs_replaces_the_files_length(load):
+    assert load("epochs=1.1", "examples_per_step=10").with_steps(100).steps == 11
+    assert load("epochs=1", "examples_per_step=10").with_steps(101).steps == 11
+    assert load("steps=7", text=MINIMAL.replace("steps", "epochs")).with_steps(100).steps == 7
+    assert load("epochs=null").steps == 10
+    for overrides, text in (["steps=1", "epochs=1"], MINIMAL), ([], MINIMAL + "epochs: 1"):
+        with pytest.raises(UniterError, match="either steps or epochs"):
+            load(*overrides, text=text)
+    with pytest.raises(UniterError, match="pass steps=N or epochs=N"):
+        load("steps=null")
+    with pytest.raises(UniterError, match="over 100,000,000 steps"):
+        load("epochs=1e300").with_steps(100)
+
+
 def test_an_unknown_preset_lists_the_known_ones():
     with pytest.raises(UniterError, match="flickr8k"):
         load_config(PretrainConfig, "flicker")

@@ -46,10 +46,18 @@ class RowAccount:
         return "\n  ".join(filter(None, [f"The {total} rows of {self.table}:", *lines, self.note]))
 
 
+def training_examples(plan: FinetuningPlan | PretrainingPlan) -> int:
+    """Return the size of an epoch: the training examples of all the run's data sets."""
+    if isinstance(plan, FinetuningPlan):
+        return len(plan.train.corpus)
+    return sum(len(data_set.train) for data_set in plan.data)
+
+
 def account_for_run(
     config: TrainConfig, plan: FinetuningPlan | PretrainingPlan
 ) -> list[RowAccount]:
     """Return an account for each of the run's data sets."""
+    config = config.with_steps(training_examples(plan))
     if isinstance(plan, FinetuningPlan):
         return [_account_for_finetuning(config, plan)]
     accounts = []

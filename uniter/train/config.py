@@ -1,5 +1,6 @@
 """The settings of a pretraining or finetuning run. docs/config.md describes each."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -11,10 +12,14 @@ from pydantic import (
     PositiveFloat,
     PositiveInt,
     SerializeAsAny,
+    WrapValidator,
+    field_serializer,
+    field_validator,
     model_validator,
 )
 
 from uniter.config import Location, Probability, Section
+from uniter.errors import UniterError
 from uniter.loading import ModelSettings
 from uniter.objectives import OBJECTIVES
 from uniter.ops.devices import Precision
@@ -25,9 +30,11 @@ from uniter.tasks.registry import TASKS, task_settings
 from uniter.tasks.task import Task, TaskSettings
 
 TOKENS_PER_PACK = 24_576
+MAX_STEPS = 100_000_000
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
+ZeroIfNull = WrapValidator(lambda value, validate: 0 if value is None else validate(value))
 
 
 class OptimizerSettings(Section):
@@ -79,7 +86,8 @@ class TrainConfig(Section):
     kind: ClassVar[str]  # the folder of its presets
 
     output: Location
-    steps: Annotated[int, Field(ge=1, le=100_000_000)]
+    steps: Annotated[int, Field(ge=1, le=MAX_STEPS), ZeroIfNull] = 0  # see `with_steps`
+    epochs: PositiveFloat | None = None
     examples_per_step: Annotated[int, Field(ge=1, le=262_144)] = 400
     max_wordpieces: PositiveInt = 60
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
@@ -97,6 +105,33 @@ class TrainConfig(Section):
     validate_every: NonNegativeInt = 5000
     save_every: NonNegativeInt = 5000
     keep_checkpoints: PositiveInt = 2
+    report_to: Annotated[list[str], OneOrMore] = []
+
+    @field_validator("report_to", mode="before")
+    @classmethod
+    def _none_is_no_tracker(cls, names: Any) -> Any:
+        return [] if names in (None, "none") else names
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.steps and self.epochs:
+            raise ValueError("give either steps or epochs, not both.")
+        if not (self.steps or self.epochs):
+            raise ValueError("steps: is missing. Add it to the file, or pass steps=N or epochs=N.")
+        return self
+
+    @field_serializer("steps")
+    def _steps_as_given(self, steps: int) -> int | None:
+        return None if self.epochs else steps
+
+    def with_steps(self, examples: int) -> Self:
+        """Return the config with any `epochs` counted as steps, for this many training examples."""
+        if not self.epochs:
+            return self
+        steps = round(self.epochs * examples / self.examples_per_step, 6)  # 1.1 * 100 is not 110
+        if steps > MAX_STEPS:
+            raise UniterError(f"epochs={self.epochs:g} is over {MAX_STEPS:,} steps. Give fewer.")
+        return self.model_copy(update={"steps": max(math.ceil(steps), 1)})
 
     @property
     def data_by_name(self) -> Mapping[str, DataSettings]:
@@ -113,9 +148,14 @@ class TrainConfig(Section):
     def recipe(self) -> dict[str, Any]:
         """Return the settings that decide what is computed, and not only how, by dotted key."""
         how = {"output", "precision", "tokens_per_pack", "activation_checkpointing"}
-        how |= {"compile", "kernels", "graphs"}
+        how |= {"compile", "kernels", "graphs", "report_to"}
         how |= {"deepspeed", "log_every", "validate_every", "save_every", "keep_checkpoints"}
         return dict(_dotted(self.model_dump(mode="json", exclude=how)))
+
+    def hyperparameters(self) -> dict[str, Any]:
+        """Return all settings by dotted key, as numbers or text. URLs have no credentials."""
+        settings = _dotted(self.model_dump(mode="json") | {"steps": self.steps})
+        return {k: v if isinstance(v, int | float) else str(v) for k, v in settings}
 
 
 class PretrainConfig(TrainConfig):

@@ -33,6 +33,10 @@ def load_config[Config: TrainConfig](
     values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise UniterError(f"{path} must hold `key: value` lines.")
+    overrides = list(overrides)
+    if any(re.match(r"(steps|epochs)=(?!null$)", override) for override in overrides):
+        # Either takes the place of the file's length, whichever way that is given.
+        values = {key: value for key, value in values.items() if key not in ("steps", "epochs")}
     applied: dict[str, str] = {}
     for override in overrides:
         _apply(override, values)

@@ -21,17 +21,22 @@ from uniter.tasks.vqa import OFFICIAL_COUNT, VqaSettings
 from uniter.train.config import FinetuneConfig
 from uniter.train.engine import World
 from uniter.train.evaluate import scoring_sharding
+from uniter.train.log import Callback
 from uniter.train.output import FIRST_RULES, Output
 from uniter.train.probe import probe_fields, start_from_baseline
 from uniter.train.run import Run, RunInputs, run_to_end
 
 
-def finetune(config: FinetuneConfig) -> Path:
-    """Start or resume the run in `config.output`, and return the folder of its model."""
+def finetune(config: FinetuneConfig, callback: Callback | None = None) -> Path:
+    """Start or resume the run in `config.output`, and return the folder of its model.
+
+    Args:
+        callback: gets each line of the log, on the main rank. It ends the run by returning True.
+    """
     if isinstance(task := config.task, VqaSettings) and Output(config).data_rules() == FIRST_RULES:
         recorded = {"min_answer_count": task.min_answer_count or OFFICIAL_COUNT}
         config = config.model_copy(update={"task": task.model_copy(update=recorded)})
-    return run_to_end(config, _build_from_baseline if config.probe else build_finetuning)
+    return run_to_end(config, _build_from_baseline if config.probe else build_finetuning, callback)
 
 
 def _build_from_baseline(config: FinetuneConfig, world: World) -> Run[FinetuningPlan]:

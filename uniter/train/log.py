@@ -1,15 +1,17 @@
-"""A run's progress, as a bar, in `log.jsonl` and in TensorBoard."""
+"""A run's progress, as a bar, in `log.jsonl` and TensorBoard, and for trackers and a callback."""
 
 import json
 import math
 import sys
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -26,16 +28,31 @@ LOG, NOT_FINITE = "log.jsonl", "not-finite.jsonl"
 MAX_UNREAD_STEPS = 100
 MAX_IDS_SHOWN = 8
 
+# It is given a line of `log.jsonl`, and returns True to end the run.
+type Callback = Callable[[dict[str, Any]], object]
+
 
 class RunLog:
     """The log of a run. All ranks must make the same calls, and only the main one writes.
 
     Steps' reports stay on the device until they are needed, so that recording one never waits.
     Reading them raises an error if a loss or gradient was not finite.
+
+    Attributes:
+        ends_early: whether the callback has asked for that. It is the same on all ranks.
     """
 
-    def __init__(self, world: World, folder: Path, start: Progress, steps: int) -> None:
+    def __init__(
+        self,
+        world: World,
+        folder: Path,
+        start: Progress,
+        steps: int,
+        trackers: Sequence[Any] = (),
+        callback: Callback | None = None,
+    ) -> None:
         self._world, self._folder = world, folder
+        self._trackers, self._callback, self.ends_early = trackers, callback, False
         self._events = folder / "tensorboard" / f"events.out.tfevents.{time.time():.6f}"
         self._unread: list[tuple[int, Step, StepReport]] = []
         self._series: dict[str, list[float]] = defaultdict(list)
@@ -66,8 +83,8 @@ class RunLog:
 
     def record_validation(self, number: int, scores: dict[str, float]) -> None:
         if scores and self._world.is_main:
-            self._write(number, "validation", scores)
             tqdm.write(f"\nValidation after step {number}\n{score_table(scores)}", sys.stderr)
+        self.ends_early |= self._world.on_main(lambda: self._write(number, "validation", scores))
 
     def flush(self) -> None:
         """Write the means since the last line, if there have been steps."""
@@ -85,8 +102,7 @@ class RunLog:
             values["skipped_steps"] = self._counts["skipped"]
         self._series.clear()
         self._counts.clear()
-        if self._world.is_main:
-            self._write(self._number, "train", values)
+        self.ends_early |= self._world.on_main(lambda: self._write(self._number, "train", values))
         self._latest_losses |= {k.split("/")[-2]: f"{v:.3g}" for k, v in values.items() if "/" in k}
         speed = {"tokens/s": f"{values['tokens_per_second']:,.0f}"}
         self._bar.set_postfix(speed | self._latest_losses, refresh=False)
@@ -128,11 +144,21 @@ class RunLog:
             f"for bad data with `uniter check`, or lower optimizer.learning_rate{precision}."
         )
 
-    def _write(self, number: int, kind: str, values: dict[str, float]) -> None:
+    def _write(self, number: int, kind: str, values: dict[str, float]) -> bool:
+        """Send a line to all its readers, and return whether the callback ends the run."""
+        if not values:
+            return False
+        line = {"step": number, "kind": kind} | values
         with (self._folder / LOG).open("a") as file:
-            print(json.dumps({"step": number, "kind": kind} | values), file=file)
-        scalars = [Summary.Value(tag=f"{kind}/{k}", simple_value=v) for k, v in values.items()]
+            print(json.dumps(line), file=file)
+        tagged = {f"{kind}/{name}": value for name, value in values.items()}
+        scalars = [Summary.Value(tag=tag, simple_value=value) for tag, value in tagged.items()]
         self._write_event(number, summary=Summary(value=scalars))
+        for tracker in self._trackers:
+            tracker.log(tagged, step=number)
+        answer = self._callback(line) if self._callback else None
+        # Other true values come by chance, such as the count that `file.write` returns.
+        return answer is True or answer is np.True_
 
     def _write_event(self, number: int, **fields: Any) -> None:
         # TensorBoard's own writer has a thread, in which a full disk would be a traceback.

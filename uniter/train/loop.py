@@ -2,8 +2,9 @@
 
 import logging
 import math
+import secrets
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,8 +22,9 @@ from uniter.train import signals
 from uniter.train.checkpoints import BestModel, Checkpoints, Progress, Saver
 from uniter.train.config import TrainConfig
 from uniter.train.engine import Engine, TrainingState, World, build_engine
+from uniter.train.engine.trackers import open_trackers
 from uniter.train.fast_paths import choose_fast_paths
-from uniter.train.log import RunLog
+from uniter.train.log import Callback, RunLog
 from uniter.train.output import Output
 
 logger = logging.getLogger(__name__)
@@ -34,12 +36,13 @@ def train(
     model: UniterPreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
     task: TrainingPlan,
+    callback: Callback | None = None,
 ) -> None:
     """Train from the newest checkpoint, if there is one, and save `OUTPUT/model`.
 
     On SIGTERM or SIGUSR1 to any rank, this saves a checkpoint and raises `Stopped` on all of them.
     """
-    for _ in take_steps(config, world, model, tokenizer, task):
+    for _ in take_steps(config, world, model, tokenizer, task, callback):
         pass
 
 
@@ -49,6 +52,7 @@ def take_steps(
     model: UniterPreTrainedModel,
     tokenizer: PreTrainedTokenizerBase | None,
     task: TrainingPlan,
+    callback: Callback | None = None,
 ) -> Iterator[Step]:
     """Do the work of `train`, and yield each step once it has been taken."""
     output, saver = Output(config), Saver(model, tokenizer)
@@ -62,10 +66,15 @@ def take_steps(
         engine = _start_engine(config, world, model, task, output, state)
         del state  # three times the size of the model
         best = BestModel(output.best, engine, saver)
-        with signals.while_training():
-            with closing(RunLog(world, output.folder, progress, config.steps)) as log:
-                yield from _Loop(config, task, engine, checkpoints, best, log, progress).run()
-            best.publish(output.model, config.steps)
+        tracking = nullcontext([])
+        if world.is_main:
+            tracking = open_trackers(config, output.read_record()["run_id"], progress.step)
+        with tracking as trackers, signals.while_training():
+            log = RunLog(world, output.folder, progress, config.steps, trackers, callback)
+            with closing(log):
+                loop = _Loop(config, task, engine, checkpoints, best, log, progress)
+                yield from loop.run()
+            best.publish(output.model, loop.progress.step)
     logger.info("Saved the model in %s", output.model)
 
 
@@ -85,12 +94,17 @@ class _Loop:
         try:
             self._validate_if_owed()
             for number, step in enumerate(steps, done + 1):
+                if self.log.ends_early:
+                    logger.info("\nThe callback ended the run after step %d.", number - 1)
+                    break
                 self._stop_if_signalled()
                 self._step(number, step)
                 if _is_due(number, config.log_every):
                     self.log.flush()
                 if _is_due(number, config.save_every):
                     self._save_checkpoint()  # first, as validation may run out of memory
+                if self.log.ends_early:  # a run's last step is always validated
+                    self.progress = Progress(number, owes_validation=True)
                 self._validate_if_owed()
                 yield step
         except Stopped:
@@ -171,12 +185,14 @@ def _start_engine(
     if state:
         for name, parameter in model.named_parameters():
             parameter.data.copy_(state.weights[name])
-    paths = choose_fast_paths(config, world, model, task, output.read_record() if state else {})
+    record = output.read_record() if state else {}
+    paths = choose_fast_paths(config, world, model, task, record)
     engine = build_engine(world, model, config.optimizer)
     if state:
         engine.restore(state)
     paths.apply(config, engine)
-    output.write_record(world, paths._asdict())
+    run_id = record.get("run_id") or secrets.token_hex(4)  # by which trackers know a resumed run
+    output.write_record(world, paths._asdict() | {"run_id": run_id, "steps": config.steps})
     logger.info(
         "Training on %d x %s in %s, %s, with %s",
         world.size,

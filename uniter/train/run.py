@@ -16,13 +16,15 @@ from uniter.data.examples import canonical_split
 from uniter.errors import UniterError
 from uniter.loading import ModelParts, load
 from uniter.model.config import UniterConfig
-from uniter.train.accounting import account_for_run
+from uniter.train.accounting import account_for_run, training_examples
 from uniter.train.checks import MAX_SHOWN, Finding, Findings
 from uniter.train.checks.leaks import Split, find_leaks, held_out_splits, is_test_split
 from uniter.train.checks.stores import check_store
 from uniter.train.checks.texts import check_tokenizer, check_words
 from uniter.train.config import DataSettings, TrainConfig
 from uniter.train.engine import World
+from uniter.train.engine.trackers import check_trackers
+from uniter.train.log import Callback
 from uniter.train.loop import train
 from uniter.train.output import FIRST_RULES, Output
 
@@ -38,14 +40,15 @@ class Run[Plan](NamedTuple):
 
 
 def run_to_end[Config: TrainConfig](
-    config: Config, build: Callable[[Config, World], Run[Any]]
+    config: Config, build: Callable[[Config, World], Run[Any]], callback: Callback | None = None
 ) -> Path:
     """Build and train a run unless it has finished, and return its model's folder."""
     output = Output(config)
     if not output.is_finished():
+        check_trackers(config)
         world = World(config.precision, config.deepspeed)
         model, tokenizer, plan = build(config, world)
-        train(config, world, model, tokenizer, plan)
+        train(config.with_steps(training_examples(plan)), world, model, tokenizer, plan, callback)
         for account in account_for_run(config, plan) if world.is_main else ():
             logger.info("%s", account)
     return output.model

@@ -18,6 +18,7 @@ from uniter.train.checks.stores import read_store
 from uniter.train.checks.texts import check_texts
 from uniter.train.config import FinetuneConfig, PretrainConfig
 from uniter.train.engine import World
+from uniter.train.engine.trackers import check_trackers
 from uniter.train.finetune import build_finetuning
 from uniter.train.pretrain import build_pretraining
 from uniter.train.run import RunInputs
@@ -56,6 +57,8 @@ class DryRun(RunInputs):
         """Fill `findings` and `leaks`, and return the report's facts about the run."""
         config, findings, parts, accounts = self.config, self.findings, None, None
         data_sets = config.data_by_name
+        with findings.catching("cannot-start", "the config"):
+            check_trackers(config)
         with findings.catching("unreadable-model", config.model.checkpoint or config.model.preset):
             self.load_model()
             parts = self.adapted_parts()
@@ -150,7 +153,7 @@ class DryRun(RunInputs):
 
     def _summary(self) -> dict[str, Any]:
         """Describe the run's length. A data set's epochs are those of all its objectives."""
-        config = self.config
+        config = self.config.with_steps(sum(self.examples.values()))
         weights = {name: settings.weight for name, settings in config.data_by_name.items()}
         draws = config.steps * config.examples_per_step / sum(weights.values())
         data = {
