@@ -12,12 +12,13 @@ from uniter.tasks.pretraining import MixedData, PretrainingPlan
 from uniter.train.config import PretrainConfig
 from uniter.train.engine import World
 from uniter.train.evaluate import scoring_sharding
+from uniter.train.log import Callback
 from uniter.train.run import Run, RunInputs, run_to_end
 
 
-def pretrain(config: PretrainConfig) -> Path:
-    """Start or resume the run in `config.output`, and return the folder of its model."""
-    return run_to_end(config, build_pretraining)
+def pretrain(config: PretrainConfig, callback: Callback | None = None) -> Path:
+    """Start or resume a run, and return the folder of its model. See `finetune` for `callback`."""
+    return run_to_end(config, build_pretraining, callback)
 
 
 def build_pretraining(
@@ -41,7 +42,7 @@ def build_pretraining(
         data,
         Sharding(world.rank, world.size, config.tokens_per_pack),
         scoring_sharding(world, config.tokens_per_pack),
-        config.steps,
+        config.with_steps(sum(len(data_set.train) for data_set in data)).steps,
         config.examples_per_step,
         config.seed,
         weights={"wra": config.wra_weight},
