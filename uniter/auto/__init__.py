@@ -31,6 +31,7 @@ from uniter.inference.predictor import Predictor
 from uniter.loading.parts import load_tokenizer
 from uniter.train.config import FinetuneConfig
 from uniter.train.config_file import load_config
+from uniter.train.engine.trackers import check_trackers
 from uniter.train.finetune import finetune
 
 RECORD, CONFIG = "fit.json", "config.yaml"
@@ -76,6 +77,7 @@ def fit(
         print(examples.choice, flush=True)
         # A mistake in the settings should show before the slow part.
         config = _choose_config(examples, len(examples.rows), minutes, out, settings)
+        check_trackers(config)
         digest = hashlib.sha256(json.dumps(examples.rows).encode()).hexdigest()
         request = {"task": examples.task, "rows or photos": digest, "minutes": minutes}
         with _claim(out, request | {"settings": list(settings)}):
@@ -87,8 +89,9 @@ def fit(
                 config = _choose_config(examples, summary.splits["train"], left, out, settings)
                 _write_config(out / CONFIG, config.model_dump(mode="json", exclude_unset=True))
             config = load_config(FinetuneConfig, out / CONFIG, _paths(out))
+            length = f"{config.epochs:g} epochs in" if config.epochs else f"{config.steps:,}"
             print(
-                f"Training {config.model.checkpoint or config.model.preset} for {config.steps:,} "
+                f"Training {config.model.checkpoint or config.model.preset} for {length} "
                 f"steps of {config.examples_per_step}, as {out / CONFIG} says.",
                 flush=True,
             )

@@ -56,7 +56,8 @@ def write_report(
     worst = sorted(by_photo.values(), reverse=True)[:MAX_MISTAKES]
 
     metrics = config.task_class().metrics
-    verdict = f"The model has the weights of step {step:,} of {config.steps:,}."
+    steps = config.steps or read_json(out / "run.json")["steps"]  # counted from epochs
+    verdict = f"The model has the weights of step {step:,} of {steps:,}."
     verdict += " No later step did better, so it is the baseline." * (step == 0)
     with TemporaryDirectory() as scratch:
         curves = _data_url(report([out], Path(scratch, "curves.png")).read_bytes(), "png")
