@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import torch
-from pydantic import model_validator
+from pydantic import Field, PositiveFloat, field_validator, model_validator
 from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from uniter.config import Probability, Section, find_config
@@ -30,6 +30,18 @@ DETECTOR_MODULES = (
 )
 
 
+LoraTarget = Literal["qkv", "attention_output.dense", "intermediate", "output.dense"]
+
+
+class LoraSettings(Section):
+    """The keys under `model.lora`. `targets` are linear layers of each transformer block."""
+
+    rank: Annotated[int, Field(ge=1, le=1024)] = 8
+    alpha: PositiveFloat = 16
+    dropout: Probability = 0
+    targets: Annotated[list[LoraTarget], Field(min_length=1)] = list(get_args(LoraTarget))
+
+
 class ModelSettings(Section):
     """The keys under `model` in a run's config."""
 
@@ -42,11 +54,19 @@ class ModelSettings(Section):
     new_projection: bool = False
     new_head: bool = False
     freeze_encoder: bool = False
+    lora: LoraSettings | None = None
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _on_or_off(cls, value: Any) -> Any:
+        return {"true": {}, "false": None}.get(str(value).lower(), value)
 
     @model_validator(mode="after")
     def _one_start(self) -> Self:
         if self.checkpoint and self.from_scratch:
             raise ValueError("give either checkpoint or from_scratch, not both.")
+        if self.lora and self.freeze_encoder:
+            raise ValueError("give either lora or freeze_encoder, not both.")
         return self
 
 
