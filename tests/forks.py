@@ -25,6 +25,7 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "pytest",
+        "peft",
         "uniter.train.pretrain",
         "uniter.train.finetune",
         "uniter.train.engine.zero",

@@ -30,11 +30,12 @@ from uniter.files import (
 from uniter.loading.card import write_card
 from uniter.train.engine import Engine, TrainingState, World
 from uniter.train.engine.flat import Tensors
+from uniter.train.lora import adapter_scales, adapter_weights, merged
 
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-WEIGHTS, MOMENTS = "model.safetensors", "optimizer.safetensors"
+WEIGHTS, MOMENTS, ADAPTERS = "model.safetensors", "optimizer.safetensors", "lora.safetensors"
 MANIFEST, ORIGIN = "state.json", "training.json"
 
 
@@ -51,13 +52,13 @@ class Saver:
     def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._config: Any = copy.deepcopy(model.config)
         self._config.architectures, self._config.dtype = [type(model).__name__], torch.float32
-        self._tokenizer = tokenizer
+        self._tokenizer, self._adapter_scales = tokenizer, adapter_scales(model)
 
     def write(self, folder: Path, weights: Tensors) -> None:
         self._config.save_pretrained(folder)
         if self._tokenizer:
             self._tokenizer.save_pretrained(folder)
-        _save_tensors(weights, folder / WEIGHTS)
+        _save_tensors(merged(weights, self._adapter_scales), folder / WEIGHTS)
 
     def write_with_card(self, folder: Path, weights: Tensors, origin: dict[str, Any]) -> None:
         """Write a model to publish. `origin` has its step, and its validation score if any."""
@@ -85,6 +86,8 @@ class Checkpoints:
             with atomic(self._folder / str(progress.step)) as scratch:
                 self._saver.write(scratch, state.weights)
                 _save_tensors(state.moments, scratch / MOMENTS)
+                if adapters := adapter_weights(state.weights):
+                    _save_tensors(adapters, scratch / ADAPTERS)
                 _write_manifest(
                     scratch,
                     updates=state.updates,
@@ -104,6 +107,7 @@ class Checkpoints:
         logger.info("Resuming from %s", path)
         self._saved_step, fields = int(path.name), read_json(path / MANIFEST)
         weights, moments = load_file(path / WEIGHTS), load_file(path / MOMENTS)
+        weights |= load_file(path / ADAPTERS) if ADAPTERS in fields["sha256"] else {}
         state = TrainingState(
             weights, moments, fields["updates"], fields["loss_scale"], fields["good_steps"]
         )

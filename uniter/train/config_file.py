@@ -61,6 +61,8 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         inner = values.get(section) or fresh
         if section == "task" and isinstance(inner, str):
             inner = {"name": inner}
+        if section == "lora" and inner in (True, "true", "false"):
+            inner = {}
         if not isinstance(inner, dict):
             raise UniterError(f"Cannot set {key}: {section} is a single value, not a section.")
         values[section] = dict(inner)  # a copy, since YAML's anchors share one section among many

@@ -22,6 +22,7 @@ from uniter.train.config import FinetuneConfig
 from uniter.train.engine import World
 from uniter.train.evaluate import scoring_sharding
 from uniter.train.log import Callback
+from uniter.train.lora import add_lora
 from uniter.train.output import FIRST_RULES, Output
 from uniter.train.probe import probe_fields, start_from_baseline
 from uniter.train.run import Run, RunInputs, run_to_end
@@ -66,6 +67,7 @@ def build_finetuning(
     data.required = replace(data.required, vectors=checkpoint.config.vector_names)
     data.embedders = text_embedders(checkpoint.config)
     model = replace(inputs.parts, checkpoint=checkpoint).build(data.store.stores)
+    add_lora(model, inputs.parts)
 
     corpus = inputs.training_corpus(name, model.config, rows)
     held_out = inputs.validation_corpus(name, model.config)

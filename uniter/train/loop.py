@@ -25,6 +25,7 @@ from uniter.train.engine import Engine, TrainingState, World, build_engine
 from uniter.train.engine.trackers import open_trackers
 from uniter.train.fast_paths import choose_fast_paths
 from uniter.train.log import Callback, RunLog
+from uniter.train.lora import BASE
 from uniter.train.output import Output
 
 logger = logging.getLogger(__name__)
@@ -184,7 +185,8 @@ def _start_engine(
     """Build the engine with its fast paths and any saved state, and record how the run starts."""
     if state:
         for name, parameter in model.named_parameters():
-            parameter.data.copy_(state.weights[name])
+            if BASE not in name:  # the checkpoint has these merged, so they stay the start model's
+                parameter.data.copy_(state.weights[name])
     record = output.read_record() if state else {}
     paths = choose_fast_paths(config, world, model, task, record)
     engine = build_engine(world, model, config.optimizer)

@@ -150,7 +150,7 @@ class Engine(ABC):
 
     def restore(self, state: TrainingState) -> None:
         """Load all of `state` but its weights, which the model had when the engine was built."""
-        trained = [name for name in state.weights if name not in self._frozen]
+        trained = [name for group in self._groups.values() for name in group]
         for kind in MOMENTS:
             self._write(kind, {name: state.moments[f"{kind}/{name}"] for name in trained})
         for adam_state in self.optimizer.state.values():
