@@ -13,6 +13,7 @@ from uniter.train.config import PretrainConfig
 from uniter.train.engine import World
 from uniter.train.evaluate import scoring_sharding
 from uniter.train.log import Callback
+from uniter.train.lora import add_lora
 from uniter.train.run import Run, RunInputs, run_to_end
 
 
@@ -37,6 +38,7 @@ def build_pretraining(
 
     stores = [store for table in inputs.tables.values() for store in table.store.stores]
     model = _with_heads(parts, data).build(stores)
+    add_lora(model, inputs.parts)
     inputs.preflight({data_set.name: data_set.train for data_set in data})
     plan = PretrainingPlan(
         data,
