@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 PATHS = ("kernels", "graphs")
 REQUIREMENTS = {
-    "kernels": "they need an Ampere or later GPU, bf16 or fp16, heads 64 wide, GELU, and no ZeRO-3",
+    "kernels": (
+        "they need an Ampere or later GPU, bf16 or fp16, heads 64 wide, GELU, and no ZeRO-3 or LoRA"
+    ),
     "graphs": (
         "they need flash or Triton attention, and neither ZeRO-3 nor activation_checkpointing"
     ),
@@ -75,6 +77,7 @@ def choose_fast_paths(
     # ZeRO-3 gathers weights in hooks on each module, which none of these paths would call.
     has_whole_weights = world.zero_stage != 3
     fits = {"kernels": has_whole_weights and fits_kernels(world, model.config)}
+    fits["kernels"] &= not config.model.lora  # they read a layer's weight, and not its adapter
     # Grouped attention is shaped by each pack's lengths, and checkpointing reads the generator.
     is_static = fits["kernels"] or attention == "flash"
     fits["graphs"] = has_whole_weights and is_static and not config.activation_checkpointing
