@@ -90,7 +90,7 @@ def test_pretraining_resumes_exactly_and_spares_tied_weights(small_config, tmp_p
     assert moved == {f"uniter.encoder.layer.{number}.output.dense.weight" for number in (0, 1)}
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [1, pytest.param(2, marks=pytest.mark.slow), 3])
 def test_two_ranks_resume_and_end_as_one_process(problems, settings, run, tmp_path, stage):
     resumed = interrupted_copy(run, tmp_path / "resumed", step=2)
     zero = f"deepspeed=zero{stage}"
