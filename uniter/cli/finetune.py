@@ -42,7 +42,7 @@ def _check_start(config: Any, arguments: argparse.Namespace) -> None:
         raise UniterError(
             f"The preset {arguments.config} starts from {start}, which does not exist. Name a "
             "pretrained model with model.checkpoint=MODEL. For a first, small model, the presets "
-            "vqa-tiny and retrieval-tiny need none."
+            "vqa-tiny, retrieval-tiny, classification-tiny and regression-tiny need none."
         )
 
 
