@@ -17,10 +17,11 @@ import torch
 import yaml
 from filelock import FileLock, Timeout
 
-from uniter.auto.examples import NO_TEXT, Examples, read_examples
+from uniter.auto.examples import MAX_ROWS, NO_TEXT, Examples, read_examples
 from uniter.auto.recipe import choose_recipe, is_english, task_settings
 from uniter.auto.report import write_report
 from uniter.data.store.format import MANIFEST, Manifest
+from uniter.data.tables import TableSource, as_sources, open_table
 from uniter.errors import UniterError
 from uniter.extract import Detector, extract
 from uniter.extract.detectors import choose_detector
@@ -40,9 +41,9 @@ WRITTEN = (RECORD, CONFIG, "examples", "report.html", "predictions", "run.json",
 
 
 def fit(
-    table: str | os.PathLike,
-    images: str | os.PathLike,
-    out: str | os.PathLike,
+    table: TableSource,
+    images: str | os.PathLike | None = None,
+    out: str | os.PathLike | None = None,
     task: str | None = None,
     minutes: float = 15,
     *,
@@ -55,7 +56,9 @@ def fit(
     """Train a model in `out` on a table and its photos, or resume doing so, and report on it.
 
     Args:
-        images: a folder, a zip or a tar.
+        table: a file, a DataFrame, a `datasets` object or an Arrow table.
+        images: a folder, a zip or a tar. By default, the photos that the table holds, or whose
+            paths it has.
         task: vqa, retrieval, classification, multilabel or regression. By default the columns tell.
         minutes: caps the steps, at those that should fit in what extraction leaves of this time.
         columns: the heading of the image, text, label or split, or "" for none.
@@ -66,14 +69,16 @@ def fit(
     deadline = time.monotonic() + 60 * minutes
     if not 0 < minutes < inf:
         raise UniterError(f"--minutes is {minutes}. Give a number above 0.")
-    if not isinstance(table, str | os.PathLike):
-        raise UniterError(f"Give the table as a file's path, not as a {type(table).__name__}.")
+    if out is None:
+        raise UniterError('Name a folder for the run, as in out="runs/mine".')
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UniterError(f"fit takes one process. Launch `uniter finetune OUT/{CONFIG}` instead.")
     out, store = Path(out).resolve(), Path(out).resolve() / "features"
-    with open_images([Path(images)]) as photos:
+    table = open_table(table, encoding)
+    table.check_size(MAX_ROWS)
+    with open_images(as_sources(table if images is None else images), out) as photos:
         files = {file.key: file for file in photos}
-        examples = read_examples(Path(table), list(files), task, columns or {}, encoding)
+        examples = read_examples(table, list(files), task, columns or {}, encoding)
         print(examples.choice, flush=True)
         # A mistake in the settings should show before the slow part.
         config = _choose_config(examples, len(examples.rows), minutes, out, settings)
@@ -82,7 +87,7 @@ def fit(
         request = {"task": examples.task, "rows or photos": digest, "minutes": minutes}
         with _claim(out, request | {"settings": list(settings)}):
             detector = _open_detector(store, detector, weights, config)
-            print(extract(Path(images), store, detector, only=examples.photos))
+            print(extract(photos, store, detector, only=examples.photos))
             if not (out / CONFIG).exists():
                 print(summary := examples.write(out / "examples", store))
                 left = (deadline - time.monotonic()) / 60
@@ -101,7 +106,8 @@ def fit(
     text = ["--text", "TEXT"] if examples.has_text else []
     verb, where = ("predict", ["--image", "PHOTO"])
     if config.task_class().ranks_pairs:
-        verb, where = "search", ["--images", str(images)]
+        is_folder = isinstance(images, str | os.PathLike) and Path(images).is_dir()
+        verb, where = "search", ["--images", str(images if is_folder else store)]
     command = shlex.join(["uniter", verb, str(model), *where, *text])
     print(f"\n{scores}\nCurves and mistakes: {out / 'report.html'}\nTry it: {command}")
     return predictor

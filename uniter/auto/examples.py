@@ -22,7 +22,7 @@ from uniter.auto.columns import (
 )
 from uniter.data.examples import ExampleTable, canonical_split
 from uniter.data.image_keys import match_keys
-from uniter.data.tables import Table, open_table
+from uniter.data.tables import Table, TableSource, open_table
 from uniter.errors import UniterError
 from uniter.importers import FORMATS, Selection, Summary, import_examples
 from uniter.importers.format import Example, Format, LeftOut, Note
@@ -66,7 +66,7 @@ class Examples:
         remarks: what the format has left out or changed.
     """
 
-    path: Path
+    source: Path | Table
     task: str
     format: Format
     choice: str
@@ -84,12 +84,13 @@ class Examples:
     def write(self, out: Path, store: Path) -> Summary:
         """Import the examples whose photos are in `store`, holding some out if none is in val."""
         format = replace(self.format, read=lambda *_: [*self.rows, *self.remarks])
-        splits = {*self.format.split_files(self.path), *(row["split"] for row in self.rows)}
+        lists = self.format.split_files(self.source) if isinstance(self.source, Path) else {}
+        splits = {*lists, *(row["split"] for row in self.rows)}
         # A hash of its name decides each photo's side, so a tenth of a few photos may be none.
         for holdout in [0.0] if "val" in map(canonical_split, splits) else HOLDOUTS:
             selection = Selection(holdout=holdout, only_in=store)
             summary = import_examples(
-                format, self.path, out, selection, columns={"id": ""}, overwrite=True
+                format, self.source, out, selection, columns={"id": ""}, overwrite=True
             )
             if "val" in (table := ExampleTable(out)).splits:
                 held_out = table.column("images", table.rows("val")).flatten().unique()
@@ -99,19 +100,16 @@ class Examples:
 
 
 def read_examples(
-    path: Path, keys: list[str], task: str | None, columns: Mapping[str, str], encoding: str
+    table: TableSource, keys: list[str], task: str | None, columns: Mapping[str, str], encoding: str
 ) -> Examples:
     """Read and check every row. `keys` are those of all the photos that there are."""
     if task not in (None, *KINDS):
         raise UniterError(f"There is no task {task!r} to fit. Choose from {', '.join(KINDS)}.")
-    table = open_table(path, encoding)
-    table.check_size(MAX_ROWS)
-    with path.open("rb") as file:
-        is_flickr = _FLICKR_LINE.match(file.readline(1000)) and task in (None, "retrieval")
+    table = open_table(table, encoding)
     mapping: dict[str, str]
-    if is_flickr:
+    if table.path and task in (None, "retrieval") and _is_flickr(table.path):
         task, format, mapping, choice = "retrieval", FORMATS["flickr"], {}, "a Flickr token file"
-        source, text = format.open(path, encoding), {}
+        source, text = format.open(table.path, encoding), {}
     else:
         task, mapping, choice = _choose_columns(table, keys, task, columns)
         format, source = FORMATS[KINDS[task].format], table
@@ -124,7 +122,7 @@ def read_examples(
 
     photos = find_photos((names := {row["images"][0] for row in rows}), keys)
     if missing := sorted(names - photos.keys()):
-        problem = f"{len(missing):,} of the {len(names):,} photos that {path} names are missing"
+        problem = f"{len(missing):,} of the {len(names):,} photos that {table} names are missing"
         if len(missing) > MAX_MISSING * len(names):
             raise UniterError(f"{problem}: {missing[:5]}. Check --images, or delete their rows.")
         logger.warning("%s, and their rows are left out: %s", problem, missing[:5])
@@ -135,11 +133,16 @@ def read_examples(
     trained = {row["images"][0] for row in found if canonical_split(row["split"]) == "train"}
     if len(trained) < MIN_PHOTOS:
         raise UniterError(
-            f"{path} has {len(trained)} photos to train on, and needs {MIN_PHOTOS}. Add rows; or "
+            f"{table} has {len(trained)} photos to train on, and needs {MIN_PHOTOS}. Add rows; or "
             "if it has a column of splits, write train in more of them, or pass --column split=."
         )
     choice = f"The task is {task} ({KINDS[task].title}), from {choice}."
-    return Examples(path, task, format, choice, found, remarks)
+    return Examples(table.path or table, task, format, choice, found, remarks)
+
+
+def _is_flickr(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(_FLICKR_LINE.match(file.readline(1000)))
 
 
 def find_photos(names: Iterable[str], keys: list[str]) -> dict[str, str]:

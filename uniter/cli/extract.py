@@ -9,7 +9,7 @@ from uniter.cli.tables import add_encoding_argument
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("images", nargs="+", type=Path, metavar="IMAGES", help="folders, zips or tar shards")
+    add("images", nargs="+", type=Path, metavar="IMAGES", help="folders, zips, tars or Parquet")
     add("--out", required=True, type=Path, metavar="DIR", help="the store to create or continue")
 
     add = parser.add_argument_group("detector").add_argument

@@ -8,7 +8,7 @@ from uniter.cli.tables import add_encoding_argument
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("table", metavar="TABLE", help="a row for each example: CSV, Excel, Parquet, JSON and more")
-    add("--images", metavar="DIR", required=True, help="the photos: a folder, a zip or a tar")
+    add("--images", metavar="DIR", help="a folder, a zip or a tar (default: the table's photos)")
     add("--out", metavar="DIR", required=True, help="for the model, its config and report.html")
     add(
         "--task",

@@ -81,6 +81,12 @@ def decode_reduced(photo: Photo, name: str = "The file") -> Decoded:
     return _decode(photo, name, reduce=True)
 
 
+def as_png(image: Image.Image, name: str) -> bytes:
+    """Return a file that decodes to the same picture as this image does."""
+    decode_image(image, name).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
 def _decode(photo: Photo, name: str, reduce: bool) -> Decoded:
     if not isinstance(photo, Photo):
         raise UniterError(f"Give an image as a path, bytes or PIL image, not {type(photo)}.")

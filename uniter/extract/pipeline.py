@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Container, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from uniter.data.store import FeatureStore, Manifest, StoreWriter
+from uniter.data.tables import TableSource, as_sources
 from uniter.errors import UniterError
 from uniter.extract.box_rule import BoxRule
 from uniter.extract.changed_photos import PhotoReader, find_changed
@@ -52,7 +54,7 @@ class Summary:
 
 
 def extract(
-    images: Path | str | Sequence[Path | str],
+    images: TableSource | Sequence[TableSource],
     out: Path | str,
     detector: Detector | str | None = None,
     boxes: BoxRule | SuppliedBoxes | None = None,
@@ -65,7 +67,8 @@ def extract(
     """Add to the feature store `out` the images that it lacks.
 
     Args:
-        images: folders, zips or tar shards.
+        images: folders, zips, tar shards, or Parquet files, DataFrames and `datasets` objects that
+            have photos' bytes or paths. Or the list from `open_images`.
         detector: by default the store's own, or `siglip` for a new store.
         boxes: by default, UNITER's rule of 10 to 100 boxes.
         part: which of `num_parts` equal shares of the images to take, counting from 0.
@@ -80,11 +83,11 @@ def extract(
     if replace and num_parts > 1:
         raise UniterError("--replace rewrites shards that parts share. Run it in one process.")
     boxes = boxes or BoxRule()
-    sources = [images] if isinstance(images, Path | str) else images
     summary = Summary(Path(out) / f"unreadable-{part:04d}.jsonl")
 
-    with open_images([Path(source) for source in sources]) as all_files:
-        files = [file for file in all_files if only is None or file.key in only]
+    is_open = isinstance(images, list) and any(isinstance(file, SourceFile) for file in images)
+    with nullcontext(images) if is_open else open_images(as_sources(images), Path(out)) as listed:
+        files = [file for file in listed if only is None or file.key in only]
         all_keys = [file.key for file in files]
         with_boxes = set(all_keys) if isinstance(boxes, BoxRule) else boxes.match(all_keys)
         if isinstance(boxes, SuppliedBoxes):

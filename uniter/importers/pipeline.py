@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from tqdm import tqdm
 
 from uniter.data.examples import canonical_split, examples_schema, to_batches, write_batches
-from uniter.data.tables import Table, open_table
+from uniter.data.tables import Table, TableSource, as_sources, open_table
 from uniter.errors import UniterError
 from uniter.files import atomic
 from uniter.importers.format import SPLITS, Example, Format, LeftOut, Note, split_in
@@ -83,7 +83,7 @@ class Summary:
 
 def import_examples(
     format: str | Format,
-    sources: Path | str | Sequence[Path | str],
+    sources: TableSource | Sequence[TableSource],
     out: Path | str,
     selection: Selection | None = None,
     *,
@@ -95,11 +95,13 @@ def import_examples(
     """Write the example table in `out`.
 
     Args:
+        sources: files or folders. A table may be a DataFrame, a `datasets` object or Arrow's too.
         columns: maps our column names to a table's headings.
         vectors: for each ready vector's name, the headings of its columns.
         encoding: of tables and lists that have no byte order mark.
     """
-    paths = [Path(sources)] if isinstance(sources, Path | str) else list(map(Path, sources))
+    sources = as_sources(sources)
+    paths = [source for source in sources if isinstance(source, Path)]
     out, selection = Path(out), selection or Selection()
     if isinstance(format, str):
         if format not in FORMATS:
@@ -108,10 +110,12 @@ def import_examples(
     columns = columns or {}
     if vectors and not format.has_columns:
         raise UniterError("--vector needs one of the table formats.")
-    if not paths:
+    if not sources:
         raise UniterError("Give at least one source file.")
+    if len(paths) < len(sources) and not format.has_columns:
+        raise UniterError("This format reads a download's files. Give paths, or a table format.")
     if vectors:
-        format = with_vectors(format, vectors, open_table(paths[0], encoding))
+        format = with_vectors(format, vectors, open_table(sources[0], encoding))
     elif format.needs_vectors:
         raise UniterError("Name the columns that hold the inputs, with --vector NAME=HEADING.")
     if not format.has_columns and columns not in ({}, {"id": ""}):
@@ -123,7 +127,7 @@ def import_examples(
 
     summary, schema = Summary(), examples_schema(format.targets)
     true_boxes: dict[str, np.ndarray] = {}
-    rows = _read_sources(format, paths, columns, encoding, summary, true_boxes)
+    rows = _read_sources(format, sources, columns, encoding, summary, true_boxes)
     examples, excluded, featureless = selector.apply(_staged(to_batches(rows, schema), schema, out))
     summary.excluded, summary.without_features = int(excluded.sum()), int(featureless.sum())
     kept = ~(excluded | featureless)
@@ -144,7 +148,7 @@ def import_examples(
 
 def _read_sources(
     format: Format,
-    paths: list[Path],
+    sources: list[Path | Table],
     columns: Mapping[str, str],
     encoding: str,
     summary: Summary,
@@ -152,10 +156,11 @@ def _read_sources(
 ) -> Iterator[Example]:
     """Yield every example with an id and a split, and fill in `summary` and `true_boxes`."""
     numbers, renumber = map(str, count()), columns.get("id") == ""
-    for path, *others in [paths] if format.joins_sources else [[path] for path in paths]:
-        folder, example, prefix = _split_folder(path), None, None
+    for path, *others in [sources] if format.joins_sources else [[path] for path in sources]:
+        folder = _split_folder(path) if isinstance(path, Path) else None
+        example, prefix = None, None
         split = split_in(path.name) or (folder and split_in(folder.name)) or "train"
-        source = format.open(path, encoding)
+        source = format.open(path, encoding) if isinstance(path, Path) else path
         items = format.read(source, columns, *others)
         for item in tqdm(items, path.name, delay=2, disable=None, unit=" rows"):
             if isinstance(item, Note):

@@ -43,7 +43,7 @@ TEXTS = dict.fromkeys(["answer_choices", "rationale_choices"], STRINGS)
 
 
 def read(table: Table, mapping: Mapping[str, str]) -> Items:
-    folder = table.path.parent if table.path else Path()
+    folder = table.folder
     # The questions about an image follow each other.
     true_boxes = lru_cache(1)(partial(_true_boxes, folder))
     for row, names in read_rows(table, COLUMNS, mapping):

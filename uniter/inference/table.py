@@ -4,19 +4,18 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryFile
 from typing import Any
 
 from tqdm import tqdm
 
 from uniter.data.examples import ROWS_PER_BATCH
-from uniter.data.tables import Table, open_table
+from uniter.data.tables import TableSource, open_table
 from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes
 from uniter.importers.vectors import Headings
-from uniter.inference.examples import open_task
 from uniter.inference.predictor import TOP, Predictor, check_top
-from uniter.inference.table_inputs import IMAGE_COLUMNS, read_inputs, use_photos, use_stores
+from uniter.inference.table_inputs import IMAGE_COLUMNS, open_rows
 from uniter.tasks.finetuning.predictions import write_json_lines, write_spreadsheet
 
 OUTPUT_COLUMNS = ("line", "id", *IMAGE_COLUMNS, "text")
@@ -24,7 +23,7 @@ OUTPUT_COLUMNS = ("line", "id", *IMAGE_COLUMNS, "text")
 
 def predict_table(
     predictor: Predictor,
-    table: Table | Path | str,
+    table: TableSource,
     out: Path | str | None = None,
     *,
     images: Sequence[Path | str] = (),
@@ -38,39 +37,26 @@ def predict_table(
     """Check every row and photo, then predict them all, and return the number of inputs.
 
     Args:
+        table: a file, a DataFrame, a `datasets` object or an Arrow table.
         out: a .jsonl or .csv file. Without one, JSON Lines are printed.
-        images: folders, zips or tar shards. Without them or `features`, the table's image names
-            are paths from its folder.
+        images: folders, zips or tar shards. Without them or `features`, the table holds its
+            photos, or has their paths from its folder.
         features: stores, instead of photos.
         columns, vectors: the table's headings, as for `import_examples`.
         top: by default, 5 answers for each row in JSON Lines, and 1 in CSV.
         encoding: of a text table that has no byte order mark.
     """
     table, path = open_table(table, encoding), Path(out) if out else None
-    table.check_size()
     if path:
-        _check_output(path, [file.path for file in (table, boxes) if file and file.path])
+        check_output(path, [".jsonl", ".csv"], [table, boxes])
     is_csv = path and path.suffix.lower() == ".csv"
     if top is None:
         top = 1 if is_csv else TOP
     check_top(top)
-    if features and (images or boxes):
-        raise UniterError("A store has its images and boxes. Give --features alone.")
-    config, processor = predictor.model.config, predictor.processor
-    data = read_inputs(table, config, processor.encoder, columns or {}, vectors or {})
-    if not data.required.images and (images or features or boxes):
-        raise UniterError("This model reads ready vectors alone. Give it no images or features.")
-
-    if path:
-        path.parent.mkdir(parents=True, exist_ok=True)
-    # Beside the output, because the system's temporary folder is often in memory.
-    with TemporaryDirectory(prefix=".predict-", dir=path and path.parent) as scratch:
-        if features:
-            use_stores(data, processor.finder.open_stores(features))
-        elif data.required.images:
-            folder = table.path.parent if table.path else Path()
-            use_photos(data, processor.finder, images, folder, boxes, Path(scratch))
-        predictions = predictor.predictions(open_task(config, data, processor.finder), top)
+    options: dict[str, Any] = {"images": images, "features": features, "boxes": boxes}
+    options |= {"columns": columns, "vectors": vectors, "scratch": path and path.parent}
+    with open_rows(table, predictor.model.config, predictor.processor, **options) as (task, data):
+        predictions = predictor.predictions(task, top)
         progress = tqdm(predictions, "Predicting", len(data.all_rows), unit=" rows", delay=1)
         shown = data.table.select([name for name in OUTPUT_COLUMNS if name in data.columns])
         inputs = (row for batch in shown.to_batches(ROWS_PER_BATCH) for row in batch.to_pylist())
@@ -78,23 +64,25 @@ def predict_table(
         if path is None:
             sys.stdout.writelines(json.dumps(row) + "\n" for row in rows)
         elif is_csv:
-            write_spreadsheet(path, _cells(rows, Path(scratch, "rows.jsonl")))
+            write_spreadsheet(path, _cells(rows, path.parent))
         else:
             write_json_lines(path, rows)
     return len(data.all_rows)
 
 
-def _check_output(out: Path, inputs: list[Path]) -> None:
-    if out.suffix.lower() not in (".jsonl", ".csv") or out.is_dir():
-        raise UniterError(f"Cannot write {out}. Name a file that ends in .jsonl or .csv.")
-    if out.exists() and any(map(out.samefile, inputs)):
+def check_output(out: Path, suffixes: Sequence[str], inputs: Iterable[Any]) -> None:
+    """Refuse a file of another type, or that of any of the paths, tables or boxes in `inputs`."""
+    paths = filter(None, (getattr(source, "path", source) for source in inputs))
+    if out.suffix.lower() not in suffixes or out.is_dir():
+        raise UniterError(f"Cannot write {out}. Name a file that ends in {' or '.join(suffixes)}.")
+    if out.exists() and any(path.exists() and out.samefile(path) for path in paths):
         raise UniterError(f"Writing {out} would replace the input. Name another file.")
 
 
-def _cells(rows: Iterable[dict[str, Any]], spool: Path) -> Iterator[list[Any]]:
+def _cells(rows: Iterable[dict[str, Any]], folder: Path) -> Iterator[list[Any]]:
     """Yield a line for each answer. The header needs the keys of all, so they wait in a file."""
     header: dict[str, Any] = {}
-    with spool.open("w+") as file:
+    with TemporaryFile("w+", dir=folder) as file:
         for row in rows:
             for answer in row.pop("predictions") or [{}]:
                 header |= (line := row | answer)

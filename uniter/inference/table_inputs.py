@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import batched, chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -15,19 +16,21 @@ from uniter.data.examples import ROWS_PER_BATCH
 from uniter.data.image_keys import index_in, match_keys
 from uniter.data.store import FeatureStore, Manifest, StoreWriter
 from uniter.data.store.union import StoreUnion
-from uniter.data.tables import Column, Row, Table
+from uniter.data.tables import Column, Row, Table, TableSource, as_sources, open_table
 from uniter.data.tokens import TextEncoder
 from uniter.errors import UniterError
 from uniter.extract import SuppliedBoxes
 from uniter.extract.decode import decode_reduced
 from uniter.extract.loop import map_ahead
-from uniter.extract.sources import SourceFile, open_images
+from uniter.extract.sources import SourceFile, held_photos, open_images
 from uniter.importers.entailment import NLVR2_COLUMNS
 from uniter.importers.format import IMAGE_HEADINGS, STRINGS, Example, Format, read_rows
 from uniter.importers.vectors import Headings, with_vectors
-from uniter.inference.examples import open_data, required_columns, task_class
+from uniter.inference.examples import open_data, open_task, required_columns, task_class
+from uniter.inference.processor import UniterProcessor
 from uniter.inference.regions import RegionFinder
 from uniter.model.config import UniterConfig
+from uniter.tasks.task import Task
 
 ALIASES = {column.name: column.aliases for column in NLVR2_COLUMNS} | {
     "id": ("question_id", "qid", "caption_id", "annot_id", "identifier"),
@@ -38,6 +41,28 @@ ALIASES = {column.name: column.aliases for column in NLVR2_COLUMNS} | {
     ),
 }
 IMAGE_COLUMNS = ("image", "left", "right")
+
+
+@contextmanager
+def open_rows(
+    source: TableSource,
+    config: UniterConfig,
+    processor: UniterProcessor,
+    scratch: Path | None = None,
+    *,
+    images: TableSource | Sequence[TableSource] = (),
+    features: Path | str | Sequence[Path | str] = (),
+    boxes: SuppliedBoxes | None = None,
+    columns: Mapping[str, str] | None = None,
+    vectors: Headings | None = None,
+    encoding: str = "utf-8",
+) -> Iterator[tuple[Task, MemoryData]]:
+    """Check every row and photo, and open the model's task on them. See `predict_table`."""
+    table = open_table(source, encoding)
+    table.check_size()
+    data = read_inputs(table, config, processor.encoder, columns or {}, vectors or {})
+    with find_images(data, table, processor.finder, images, features, boxes, scratch):
+        yield open_task(config, data, processor.finder), data
 
 
 def read_inputs(
@@ -126,25 +151,53 @@ class _RowReader:
         return example | {side: row.integer(side, 1) if row.has(side) else None for side in sides}
 
 
-def use_stores(data: MemoryData, stores: Sequence[FeatureStore]) -> None:
+@contextmanager
+def find_images(
+    data: MemoryData,
+    table: Table | None,
+    finder: RegionFinder,
+    images: TableSource | Sequence[TableSource],
+    features: Path | str | Sequence[Path | str],
+    boxes: SuppliedBoxes | None,
+    scratch: Path | None,
+) -> Iterator[None]:
+    """Give the rows their regions. Those that are detected lie in a temporary folder meanwhile.
+
+    Args:
+        scratch: where to make that folder, since the system's temporary one is often in memory.
+    """
+    sources, stores = as_sources(images), list(map(str, as_sources(features)))
+    if stores and (sources or boxes):
+        raise UniterError("A store has its images and boxes. Give --features alone.")
+    if not data.required.images and (sources or stores or boxes):
+        raise UniterError("This model reads ready vectors alone. Give it no images or features.")
+    if scratch:
+        scratch.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".predict-", dir=scratch) as folder:
+        if stores:
+            # A model of several stores, as in VCR, can embed from any one of them.
+            copies = 1 if data.required.store_per_image else finder.store_count(len(stores))
+            _use_stores(data, finder.open_stores(stores * copies)[: len(stores)])
+        elif data.required.images:
+            _use_photos(data, finder, sources, table, boxes, Path(folder))
+        yield
+
+
+def _use_stores(data: MemoryData, stores: Sequence[FeatureStore]) -> None:
     """Give the rows their regions from stores. In VCR, each has regions of the one image."""
     _set_images(data, stores, [_match(data, store.keys, str(store.folder)) for store in stores])
 
 
-def use_photos(
+def _use_photos(
     data: MemoryData,
     finder: RegionFinder,
-    sources: Sequence[Path | str],
-    folder: Path,
+    sources: Sequence[Path | Table],
+    table: Table | None,
     supplied: SuppliedBoxes | None,
     scratch: Path,
 ) -> None:
-    """Detect the rows' regions into stores in `scratch`, so that memory does not grow with them.
-
-    Args:
-        sources: where to look for the table's names. Without any, they are paths from `folder`.
-    """
-    with _open_photos(data, list(map(Path, sources)), folder) as (files, numbers):
+    """Detect the rows' regions into stores in `scratch`, so that memory does not grow with them."""
+    with _open_photos(data, sources, table, scratch) as (files, numbers):
         used, numbers = np.unique(numbers, return_inverse=True)
         files = [files[number] for number in used.tolist()]
         keys = [file.key for file in files]
@@ -180,18 +233,23 @@ def _set_images(data: MemoryData, stores: Sequence[FeatureStore], rows: list[np.
 
 @contextmanager
 def _open_photos(
-    data: MemoryData, sources: Sequence[Path], folder: Path
+    data: MemoryData, sources: Sequence[Path | Table], table: Table | None, scratch: Path
 ) -> Iterator[tuple[list[SourceFile], np.ndarray]]:
-    """Yield files, and each example's numbers among them as [examples, images of each]."""
-    if sources:
-        with open_images(sources) as files:
+    """Yield files, and each example's numbers among them as [examples, images of each].
+
+    Without `sources`, the table holds the photos, or has their paths from its folder.
+    """
+    if sources or table is None:
+        with open_images(sources, scratch) as files:
             keys = pa.array([file.key for file in files])
             yield files, _match(data, keys, " or ".join(map(str, sources)))
-    else:
-        names = _image_names(data)
-        paths = [name for name in names.unique().to_pylist() if (folder / name).is_file()]
-        files = [SourceFile(path, folder, (folder / path).read_bytes) for path in paths]
-        numbers = index_in(names, pa.array(paths, pa.string()))
+        return
+    with held_photos([table], scratch) as found:
+        names, folder = _image_names(data), table.folder
+        for name in names.unique().to_pylist():
+            if name not in found and (folder / name).is_file():
+                found[name] = SourceFile(name, folder, (folder / name).read_bytes)
+        files, numbers = list(found.values()), index_in(names, pa.array(list(found), pa.string()))
         remedy = "Correct the paths, or name the photos' folder with --images."
         yield files, _by_example(data, numbers, f"have no image file from {folder}", remedy)
 

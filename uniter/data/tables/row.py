@@ -80,8 +80,8 @@ class Row:
         value = text = as_text(self[name])
         if isinstance(value, bytes) or value == {"path": None}:
             raise self.error(
-                f"the {name} is stored in the table, without a file name. Save the photos as "
-                "files, and put their names in a column."
+                f"the {name} is stored in the table, but not as a photo's file. Give the bytes of "
+                "a JPEG, a PNG or the like, or the file's name."
             )
         if isinstance(text, str) and text[:1] in "[{":
             value = self.items(name) if self.is_nested(name) else _parsed(text)

@@ -10,6 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Image
+
 from uniter.data.examples import canonical_split
 from uniter.data.tables.notation import Notation
 from uniter.data.tables.row import Row
@@ -59,7 +61,7 @@ class ColumnFinder:
     def coverage(self, headings: Sequence[str]) -> float:
         """Return the share of the required columns that is there, or of all if none is required."""
         columns = [c for c in self.wanted.values() if c.required] or self.wanted.values()
-        return sum(bool(_matching_positions(column, headings)) for column in columns) / len(columns)
+        return sum(bool(matching_positions(column, headings)) for column in columns) / len(columns)
 
     def accepts(self, headings: Sequence[str]) -> bool:
         return self.coverage(headings) == 1 if self.required else self.coverage(headings) > 0
@@ -68,7 +70,7 @@ class ColumnFinder:
         """Return the position of each wanted column. `place` names the header in an error."""
         positions: dict[str, int] = {}
         for name, column in self.wanted.items():
-            matches = _matching_positions(column, headings)
+            matches = matching_positions(column, headings)
             if matches and "*" in column.name:
                 positions |= {headings[at]: at for at in matches}
             elif len(matches) == 1:
@@ -93,7 +95,7 @@ def _natural_order(heading: str) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
-def _matching_positions(column: Column, headings: Sequence[str]) -> list[int]:
+def matching_positions(column: Column, headings: Sequence[str]) -> list[int]:
     if "*" in column.name:
         pattern = column.name.casefold()
         matches = (i for i, text in enumerate(headings) if fnmatchcase(text.casefold(), pattern))
@@ -112,9 +114,11 @@ class Table(ABC):
         path: its file, if it has one.
         rows_read: how many rows the latest complete reading gave.
         unit: what a row's number counts.
+        photo_headings: of the columns whose cells are photos, and not just their names.
     """
 
     unit = "row"
+    photo_headings: Sequence[str] = ()
 
     def __init__(self, name: Path | str) -> None:
         self.name, self.rows_read = str(name), 0
@@ -123,6 +127,15 @@ class Table(ABC):
 
     def __str__(self) -> str:
         return self.name
+
+    @property
+    def folder(self) -> Path:
+        """Return where the paths in its cells start."""
+        return self.path.parent if self.path else Path()
+
+    def photos(self) -> Iterator[tuple[str, bytes | Image]]:
+        """Yield each photo that it holds, after the key that its row has in the photo's place."""
+        return iter(())
 
     def rows(
         self, columns: Sequence[Column], mapping: Mapping[str, str] | None = None
