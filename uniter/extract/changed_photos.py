@@ -45,7 +45,8 @@ class PhotoReader:
 
     def status(self, key: str) -> os.stat_result | None:
         """Return the status of a file, or of the archive that holds it."""
-        source = self.files[key].source
+        if not isinstance(source := self.files[key].source, Path):
+            return None
         try:
             return (source / key if self._is_folder(source) else source).stat()
         except OSError:
