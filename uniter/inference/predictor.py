@@ -115,9 +115,30 @@ class Predictor:
         """
         return self.batch([{"image": image, "text": text, "boxes": boxes} | more], top)[0]
 
-    def batch(self, examples: Sequence[Example], top: int = TOP) -> list[Prediction]:
-        """Predict each example, which is a dict of the arguments of a single call."""
-        return list(self.predictions(self.open(examples), top)) if examples else []
+    def batch(
+        self, examples: Sequence[Example] | Any, top: int = TOP, **options: Any
+    ) -> list[Prediction]:
+        """Predict each example: a dict of the arguments of a single call, or a table's row.
+
+        Args:
+            options: for a table such as a DataFrame, those of `predict_table`, such as `images`.
+        """
+        if isinstance(examples, Sequence) and not isinstance(examples, str) and not options:
+            return list(self.predictions(self.open(examples), top)) if examples else []
+        from uniter.inference.table_inputs import open_rows
+
+        check_top(top)
+        with open_rows(examples, self.model.config, self.processor, **options) as (task, _):
+            return list(self.predictions(task, top))
+
+    def embed(self, images: Images | None = None, texts: Any = None) -> np.ndarray:
+        """Return unit vectors [rows, width] of images, of texts, or of pairs if given both.
+
+        One image goes with each of several texts, and one text with each of several images.
+        """
+        from uniter.inference.embed import embed
+
+        return embed(self, images, texts)
 
     def open(self, examples: Sequence[Example]) -> Task:
         """Open the model's task on these examples, with their regions in `task.corpus.store`."""
