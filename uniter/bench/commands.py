@@ -12,11 +12,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
+from pyarrow.csv import read_csv
 from safetensors.torch import save_file
 from torchvision.models import resnet50
 
@@ -27,6 +31,7 @@ from uniter.errors import UniterError
 from uniter.extract import Runtime
 from uniter.files import write_json
 from uniter.fusion import build_fusion
+from uniter.importers import import_examples
 from uniter.inference.explain import explain
 from uniter.inference.predictor import Predictor
 from uniter.inference.search import PhotoSearch
@@ -106,6 +111,8 @@ def command_lines(size: Size) -> Iterator[tuple[str, str, str]]:
     detector = "--detector grid --weights resnet.safetensors"
     yield "--help", "", "--help"
     yield "import", f"{ROWS_PER_IMAGE * size.images:,} rows", "import vqa rows.csv --out imported"
+    held = "import vqa held.parquet --out imported-bytes"
+    yield "import, Parquet with photos", f"{ROWS_PER_IMAGE * size.images:,} rows", held
     yield "extract", f"{size.photos} photos", f"extract photos --out extracted {detector}"
 
     model = "model.preset=model.json model.from_scratch=true model.tokenizer=tokenizer"
@@ -132,6 +139,8 @@ def command_lines(size: Size) -> Iterator[tuple[str, str, str]]:
     table = "--table questions.csv --features features --out answers.jsonl"
     yield "predict, one photo", words, f"predict vqa/model {photo}"
     yield "predict, a table", f"{size.examples:,} rows", f"predict vqa/model {table}"
+    pairs = "--table questions.csv --features features --out vectors.parquet"
+    yield "embed", f"{size.examples:,} pairs", f"embed vqa/model {pairs}"
     yield "search", f"{size.images:,} images", f"search retrieval/model --images features {text}"
     yield "explain", words, f"explain vqa/model {photo} --out a.png --out a.html"
     yield "report", steps, "report pretrained vqa"
@@ -157,6 +166,14 @@ def python_calls(size: Size) -> Iterator[tuple[str, str, Callable[[], Any]]]:
     yield "Predictor.from_pretrained", answers, lambda: load("vqa/model")
     yield "UniterProcessor", batch, lambda: predictor.processor(images, texts)
     yield "Predictor", batch, lambda: predictor.batch(examples)
+    yield "Predictor.embed", batch, lambda: predictor.embed(images, texts)
+    # pandas is no dependency of ours. Without it, Arrow's tables stand in.
+    tables = [read_csv(f"{name}.csv") for name in ("rows", "questions")]
+    rows, frame = (table.to_pandas() if find_spec("pandas") else table for table in tables)
+    kind = type(frame).__name__
+    yield f"import, a {kind}", f"{len(rows):,} rows", lambda: import_examples("vqa", rows, "frame")
+    predict = partial(predictor.batch, frame, features="features")
+    yield f"Predictor, a {kind}", f"{len(frame):,} rows", predict
     yield "explain()", f"{size.words} words", lambda: explain(predictor, images[0], query)
     search = PhotoSearch(retriever, "features")
     yield "PhotoSearch", stored, lambda: search(query)
@@ -212,6 +229,10 @@ def _write_inputs(folder: Path, size: Size) -> None:
             (f"{n % size.images}.jpg", f"w{n % 97} w{n % 89}", f"a{n % 7}") for n in range(count)
         ]
         write_csv(folder / f"{name}.csv", [("image", "question", "answer"), *rows])
+    # Bytes after a JPEG's end make each row's photo another file.
+    photo, table = (folder / "album" / "0.jpg").read_bytes(), read_csv(folder / "rows.csv")
+    photos = pa.array(photo + b"%d" % row for row in range(len(table)))
+    pq.write_table(table.set_column(0, "image", photos), folder / "held.parquet")
 
     write_json(folder / "model.json", MODEL | {"intermediate_size": 64})
     model = {"preset": "model.json", "from_scratch": True, "tokenizer": "tokenizer"}
