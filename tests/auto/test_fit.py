@@ -3,7 +3,9 @@
 import subprocess
 import sys
 import zipfile
+from functools import partial
 from html.parser import HTMLParser
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -144,13 +146,29 @@ def test_a_corrected_table_goes_on_from_a_zip_with_several_labels(fit, tmp_path,
     assert {answer["label"] for answer in predictor(photos / "inner/0.png")} == {"red", "any"}
 
 
+def test_a_dataframe_holds_its_photos_and_a_change_to_it_is_noticed(
+    fit, tmp_path, photos, detector, settings
+):
+    images = [Image.open(photos / "inner" / name).convert("RGB") for name in PHOTOS]
+    frame = pytest.importorskip("pandas").DataFrame({"Bild": images, "label": PHOTOS.values()})
+    run = partial(uniter.fit, frame, out=tmp_path / "run", detector=detector, settings=settings)
+    predictor = run()
+    assert predictor.batch(frame.assign(label="")[:3], top=1) == [
+        [{"label": colour, "score": ANY}] for colour in COLOURS
+    ]
+    assert predictor.embed(images[:2], "what").shape == (2, predictor.model.config.hidden_size)
+    images[0].putpixel((9, 9), (1, 2, 3))
+    with pytest.raises(UniterError, match="other rows or photos"):
+        run()
+
+
 def test_a_number_is_learned(fit, tmp_path, photos):
     predictor = fit(labels("price", {"red": 10.5, "green": 20.5, "blue": 40.5}.get))
     assert predictor(photos / "inner/2.png")[0]["value"] == pytest.approx(40.5, abs=2)
     assert "figure" in Page(tmp_path / "run").tags
 
 
-def test_captions_start_from_siglip(fit, tmp_path, detector, settings, monkeypatch, capsys):
+def test_captions_start_from_siglip(fit, tmp_path, photos, detector, settings, monkeypatch, capsys):
     def encode(self, texts):
         return np.eye(16, dtype=np.float32)[[len(text) % 16 for text in texts]]
 
@@ -163,6 +181,8 @@ def test_captions_start_from_siglip(fit, tmp_path, detector, settings, monkeypat
     assert predictor.task == "retrieval"
     assert f"baseline, held out {start:.4f}" in " ".join(capsys.readouterr().out.split())
     assert "which it ranks" in Page(tmp_path / "run").text
+    vectors = predictor.embed(texts=COLOURS), predictor.embed(photos / "inner" / "0.png")
+    assert [side.shape for side in vectors] == [(3, 16), (1, 16)]
 
     monkeypatch.setitem(detector.identity, "name", "grid")
     with pytest.raises(UniterError, match="Leave out --detector"):

@@ -143,3 +143,17 @@ def test_too_many_rows_are_refused_before_the_model_is_opened(tmp_path, capsys):
     (tmp_path / "in.csv").write_text("image\n" + "1\n" * 10_000_001)
     assert main(["predict", "no-model", "--table", str(tmp_path / "in.csv")]) == 1
     assert "has over 10,000,000 rows" in capsys.readouterr().err
+
+
+def test_a_dataframe_may_hold_photos_or_name_them(album, predictor, same, detected, tmp_path):
+    frame = pytest.importorskip("pandas").read_csv(album.table).iloc[[7, 0, 1]]
+    expected = predictor.batch(frame, features=album.features)
+    held = frame.assign(image=[(album.photos / name).read_bytes() for name in frame.image])
+    same(predictor.batch(held), expected)
+    assert len(detected) == 2
+    same([predictor(held.image[7], held.question[7])], expected[:1])
+    held.iloc[:1].to_parquet(tmp_path / "a.parquet")
+    predict_table(predictor, tmp_path / "a.parquet", tmp_path / "a.jsonl")
+    same([row["predictions"] for row in read(tmp_path / "a.jsonl")], expected[:1])
+    with pytest.raises(UniterError, match="dict is not a table"):
+        predictor.batch({"image": "0.png", "text": "what"})
