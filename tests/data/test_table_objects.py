@@ -73,6 +73,8 @@ def in_a_new_folder(tmp_path, monkeypatch):
 SOURCES = {
     "pandas, PIL": lambda: pd.DataFrame(columns(PICTURES)),
     "pandas, bytes": lambda: pd.DataFrame(columns(FILES), index=[9, 3, 3, 0]),
+    "pandas, bytearrays": lambda: pd.DataFrame(columns(list(map(bytearray, FILES)))),
+    "pandas, pixels": lambda: pd.DataFrame(columns(list(map(np.asarray, PICTURES)))),
     "pandas, paths": lambda: pd.DataFrame(columns(list(map(Path, saved())))).set_index("image"),
     "pandas, from Parquet": lambda: pd.read_parquet(parquet(columns(named("abca")))),
     "pandas, Arrow's types": lambda: pd.read_parquet(

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from PIL import Image
 
 from uniter.data.tables.columnar import ROWS_PER_READ, ArrowTable, ColumnarTable
 from uniter.errors import UniterError
@@ -66,6 +67,10 @@ def _as_python(cell: Any) -> Any:
     """Return a cell with the types that a file's reader would give."""
     if isinstance(cell, str | int):
         return cell
+    if isinstance(cell, bytearray | memoryview):  # as from Spark and from databases
+        return bytes(cell)
+    if isinstance(cell, np.ndarray) and cell.dtype == np.uint8 and cell.shape[2:] in [(3,), (4,)]:
+        return Image.fromarray(cell)
     if hasattr(cell, "tolist"):
         cell = cell.tolist()
     if isinstance(cell, list | tuple | set):
