@@ -1,4 +1,6 @@
 import pytest
+import torch
+from transformers import get_scheduler
 
 from uniter.config import CONFIGS
 from uniter.errors import UniterError
@@ -100,6 +102,20 @@ def test_bad_files(load, text, message):
         load(text=text)
 
 
+def test_an_override_of_steps_or_epochs_replaces_the_files_length(load):
+    assert load("epochs=1.1", "examples_per_step=10").with_steps(100).steps == 11
+    assert load("epochs=1", "examples_per_step=10").with_steps(101).steps == 11
+    assert load("steps=7", text=MINIMAL.replace("steps", "epochs")).with_steps(100).steps == 7
+    assert load("epochs=null").steps == 10
+    for overrides, text in (["steps=1", "epochs=1"], MINIMAL), ([], MINIMAL + "epochs: 1"):
+        with pytest.raises(UniterError, match="either steps or epochs"):
+            load(*overrides, text=text)
+    with pytest.raises(UniterError, match="pass steps=N or epochs=N"):
+        load("steps=null")
+    with pytest.raises(UniterError, match="over 100,000,000 steps"):
+        load("epochs=1e300").with_steps(100)
+
+
 def test_an_unknown_preset_lists_the_known_ones():
     with pytest.raises(UniterError, match="flickr8k"):
         load_config(PretrainConfig, "flicker")
@@ -118,3 +134,23 @@ def test_learning_rate_warms_up_then_decays(load):
     rates, stages = zip(*(schedule(config, n, stages=3) for n in range(1, 11)), strict=True)
     assert stages == (0, 0, 0, 0, 1, 1, 1, 2, 2, 2)
     assert rates[3:7] == pytest.approx([1 / 4, 1, 2 / 3, 1 / 3])
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "options"),
+    [
+        ("", "linear", {}),
+        ("schedule: cosine", "cosine", {}),
+        ("schedule: constant", "warmup_stable_decay", {"num_decay_steps": 21}),
+        ("schedule: constant, decay: 0", "constant_with_warmup", {}),
+        ("schedule: constant, decay: 1", "linear", {}),
+    ],
+)
+def test_schedules_are_those_of_transformers(load, settings, name, options):
+    """Theirs has one step more, as its first has a rate of zero."""
+    config = load("steps=100", f"optimizer={{learning_rate: 1, {settings}}}")
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    options = options and options | {"decay_type": "linear"}
+    [expected] = get_scheduler(name, optimizer, 5, 101, options).lr_lambdas
+    for number in range(1, 101):
+        assert schedule(config, number)[0] == pytest.approx(expected(number))

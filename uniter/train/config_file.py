@@ -33,6 +33,10 @@ def load_config[Config: TrainConfig](
     values = parse_yaml(path.read_bytes(), str(path))
     if not isinstance(values, dict):
         raise UniterError(f"{path} must hold `key: value` lines.")
+    overrides = list(overrides)
+    if any(re.match(r"(steps|epochs)=(?!null$)", override) for override in overrides):
+        # Either takes the place of the file's length, whichever way that is given.
+        values = {key: value for key, value in values.items() if key not in ("steps", "epochs")}
     applied: dict[str, str] = {}
     for override in overrides:
         _apply(override, values)
@@ -57,6 +61,8 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         inner = values.get(section) or fresh
         if section == "task" and isinstance(inner, str):
             inner = {"name": inner}
+        if section == "lora" and inner in (True, "true", "false"):
+            inner = {}
         if not isinstance(inner, dict):
             raise UniterError(f"Cannot set {key}: {section} is a single value, not a section.")
         values[section] = dict(inner)  # a copy, since YAML's anchors share one section among many

@@ -12,12 +12,14 @@ from uniter.tasks.pretraining import MixedData, PretrainingPlan
 from uniter.train.config import PretrainConfig
 from uniter.train.engine import World
 from uniter.train.evaluate import scoring_sharding
+from uniter.train.log import Callback
+from uniter.train.lora import add_lora
 from uniter.train.run import Run, RunInputs, run_to_end
 
 
-def pretrain(config: PretrainConfig) -> Path:
-    """Start or resume the run in `config.output`, and return the folder of its model."""
-    return run_to_end(config, build_pretraining)
+def pretrain(config: PretrainConfig, callback: Callback | None = None) -> Path:
+    """Start or resume a run, and return the folder of its model. See `finetune` for `callback`."""
+    return run_to_end(config, build_pretraining, callback)
 
 
 def build_pretraining(
@@ -36,12 +38,13 @@ def build_pretraining(
 
     stores = [store for table in inputs.tables.values() for store in table.store.stores]
     model = _with_heads(parts, data).build(stores)
+    add_lora(model, inputs.parts)
     inputs.preflight({data_set.name: data_set.train for data_set in data})
     plan = PretrainingPlan(
         data,
         Sharding(world.rank, world.size, config.tokens_per_pack),
         scoring_sharding(world, config.tokens_per_pack),
-        config.steps,
+        config.with_steps(sum(len(data_set.train) for data_set in data)).steps,
         config.examples_per_step,
         config.seed,
         weights={"wra": config.wra_weight},
