@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Self, get_args
 
 import torch
 from pydantic import Field, PositiveFloat, field_validator, model_validator
@@ -15,6 +15,7 @@ from uniter.data.store import FeatureStore, Manifest
 from uniter.data.store.union import check_same_detector, describe_features, is_same_detector
 from uniter.errors import UniterError
 from uniter.files import read_json
+from uniter.model.adapters import LoraTarget
 from uniter.model.checkpoint import Checkpoint, find_file, with_bases
 from uniter.model.config import UniterConfig
 from uniter.tasks.pretraining import Pretraining
@@ -28,9 +29,6 @@ DETECTOR_MODULES = (
     "feat_regress",
     "region_classifier",
 )
-
-
-LoraTarget = Literal["qkv", "attention_output.dense", "intermediate", "output.dense"]
 
 
 class LoraSettings(Section):

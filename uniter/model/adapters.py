@@ -4,7 +4,7 @@ import os
 import re
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, get_args
 
 from torch import Tensor
 
@@ -13,7 +13,7 @@ from uniter.model.config import UniterConfig
 
 SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 RENAMES = {r"^base_model\.model\.": "", r"\.(base_layer|modules_to_save)\.": "."}
-LORA_TARGETS = ("qkv", "attention_output.dense", "intermediate", "output.dense")
+LoraTarget = Literal["qkv", "attention_output.dense", "intermediate", "output.dense"]
 # Settings under which an adapter is more than an update that can be added to a layer's weight.
 VARIANTS = r"use_(?!rslora|dora).*|.*_config|alora_.*|alpha_pattern|layer_replication|.*_parameters"
 # PEFT finds modules by the ends of their names, and must not save one inside another. Its own
@@ -93,5 +93,5 @@ def _complete(settings: Any, model: Any) -> None:
     if not settings.inference_mode:  # as a saved one is, which must stay as it was
         names |= {*model.new_modules, *(model.heads if settings.task_type else ())}
         if not (settings.target_modules or getattr(settings, "target_parameters", None)):
-            settings.target_modules = set(LORA_TARGETS)
+            settings.target_modules = set(get_args(LoraTarget))
     settings.modules_to_save = sorted(names - NESTING) or None
