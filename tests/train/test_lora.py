@@ -44,6 +44,7 @@ def test_a_run_is_that_of_peft_used_directly(problems, settings, run, tmp_path):
     overrides = [*settings, "model.lora=false", f"output={tmp_path}"]
     config = load_config(FinetuneConfig, problems.config("vqa"), overrides)
     model, _, plan = build_finetuning(config, World("fp32"))
+    model.new_modules = frozenset()  # or PEFT would train copies of them, under other names
     new = ["uniter.img_embeddings", "vqa_output"]
     adapted = peft.get_peft_model(
         model, peft.LoraConfig(r=4, lora_alpha=16, target_modules=TARGETS)
