@@ -145,10 +145,10 @@ class Encoder(nn.Module):
             return self._gradient_checkpointing_func(block, *arguments)
         return block(*arguments)
 
-    def use_kernels(self) -> None:
+    def use_kernels(self, is_on: bool = True) -> None:
         """Switch to the Triton kernels, which the device and the model's sizes must fit."""
         for module in self, *self.layer:
-            module.uses_kernels = True
+            module.uses_kernels = is_on
 
     def compile_blocks(self) -> None:
         """Compile in place. All blocks share one compilation for each size of pack."""
