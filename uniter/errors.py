@@ -8,6 +8,16 @@ class UniterError(ValueError):
     """
 
 
+class ExportedModelError(UniterError, AttributeError):
+    """An ONNX export was asked for what only torch's model has. `hasattr` takes this as a no."""
+
+    def __init__(self, source: object) -> None:
+        super().__init__(
+            f"{source} is an ONNX export, which can only predict. "
+            "Give the model that it was exported from."
+        )
+
+
 class Stopped(SystemExit):
     """A signal has stopped a run, which has saved. Uncaught, this exits with `STATUS`."""
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 from transformers.utils import cached_file
 
-from uniter.errors import UniterError
+from uniter.errors import ExportedModelError, UniterError
 from uniter.files import check_format_version, read_json, sha256
 from uniter.model import adapters
 from uniter.model.config import FORMAT_VERSION, UniterConfig
@@ -240,6 +240,8 @@ def _weight_files(source: str, hub: dict[str, Any]) -> list[Path]:
             return [Path(str(cached_file(source, shard, **hub))) for shard in shards]
         if path:
             return [path]
+    if find_file(source, "model.onnx", **hub):
+        raise ExportedModelError(source)
     raise UniterError(f"{source} has no model.safetensors. Copy the whole folder again.")
 
 
