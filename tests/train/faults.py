@@ -20,7 +20,7 @@ def pretend(patch):
 
     patch.setattr("uniter.model.encoder.prepare_attention", prepare_attention)
     patch.setattr("uniter.train.engine.base.CudaGraphs", lambda device: Traces())
-    patch.setattr("uniter.train.fast_paths.kernels_fit", lambda *_: True)
+    patch.setattr("uniter.loading.self_check.kernels_fit", lambda *_: True)
     patch.setattr("uniter.train.fast_paths.attention_path", lambda *_: "flash")
 
 

@@ -11,14 +11,14 @@ from tests.pretend_gpu import interpreting
 from tests.runs import interrupted_copy, pretrain
 from uniter.batch import Capacity
 from uniter.files import read_json
+from uniter.loading.self_check import MismatchError
 from uniter.model.config import UniterConfig
-from uniter.train import fast_paths, self_check
+from uniter.train import self_check
 from uniter.train.config import PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World
 from uniter.train.pretrain import build_pretraining
 from uniter.train.self_check import Job, Trial
-from uniter.train.self_check.job import MismatchError
 from uniter.train.self_check.kernels import check_kernels
 from uniter.train.self_check.trials import run_trial
 
@@ -185,15 +185,3 @@ def test_a_model_that_cannot_be_copied_trains_without_them(run, monkeypatch):
     monkeypatch.setattr(self_check.cloudpickle, "dump", dump)
     record = run("out")
     assert paths(record) == [] and "cannot pickle a lock" in record["not_taken"]["graphs"]
-
-
-def test_scoring_takes_the_kernels_only_if_they_pass(small_config, settings, child):
-    config, world = (
-        load_config(PretrainConfig, small_config, ["output=x", *settings]),
-        World("fp16"),
-    )
-    model, *_ = build_pretraining(config, world)
-    for tokens, verdict in (16, {"failure": "it was off"}), (32, {"seconds": 0}):
-        child.verdicts["kernels"] = verdict
-        fast_paths.score_with_kernels(world, model, Capacity(tokens, 9, 9, 2, 5, 5))
-        assert model.uniter.encoder.uses_kernels == ("seconds" in verdict)

@@ -18,14 +18,15 @@ from uniter.data.packing import Step
 from uniter.data.prefetch import prefetch
 from uniter.data.store.format import finished_shards
 from uniter.errors import UniterError
+from uniter.loading.self_check import kernels_can_score
 from uniter.model.config import UniterConfig
 from uniter.ops.attention import attention_path
 from uniter.ops.devices import DTYPES, Precision
 from uniter.tasks.retrieval_model import AllPairs
 from uniter.tasks.task import Runner
 from uniter.train.engine import build_engine
-from uniter.train.evaluate import scoring_capacity, scoring_sharding
-from uniter.train.fast_paths import FastPaths, fits_kernels, score_with_kernels
+from uniter.train.evaluate import scoring_sharding
+from uniter.train.fast_paths import FastPaths
 from uniter.train.loop import take_steps
 from uniter.train.output import Output
 
@@ -71,8 +72,8 @@ def bench_retrieval(options: Options) -> dict[str, Any]:
     with generated_run(options, {"name": "retrieval"}, **sizes) as run:
         ours = {"uniter": _score(run, run.model)}
         world, fused = run.world, copy.deepcopy(run.model)
-        capacity = scoring_capacity(run.plan.train.corpus, scoring_sharding(world))
-        if fits_kernels(world, fused.config) and score_with_kernels(world, fused, capacity):
+        if kernels_can_score(fused.config, world.device, world.dtype):
+            fused.uniter.encoder.use_kernels()
             ours["uniter+kernels"] = _score(run, fused)
         baselines = {name: _score_baseline(run, compiled) for name, compiled in BASELINES.items()}
         attention = attention_path(world.device, world.dtype, run.model.config.head_size)

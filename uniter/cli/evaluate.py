@@ -10,7 +10,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser, writes="scores.json and the predictions")
     add = parser.add_argument
     add("--shortlist", type=int, metavar="N", help="retrieval: rerank N for each query; 0 for all")
-    add("--kernels", action="store_true", help="use the Triton kernels, on an Ampere or later GPU")
+    add_kernels_argument(parser)
+
+
+def add_kernels_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--kernels",
+        action=argparse.BooleanOptionalAction,
+        help="the Triton kernels (default: on an Ampere or later GPU, once they pass a check)",
+    )
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, writes: str) -> None:

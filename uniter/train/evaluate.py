@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from uniter.batch import Capacity
 from uniter.data.corpus import Corpus
 from uniter.data.example_data import ExampleData
 from uniter.data.examples import ExampleTable
@@ -18,18 +17,19 @@ from uniter.data.packing import Sharding
 from uniter.errors import UniterError
 from uniter.files import write_json
 from uniter.loading import load
+from uniter.loading.self_check import KERNELS_NEED, NOT_TAKEN, fits_kernels, kernels_can_score
 from uniter.loading.towers import text_embedders
 from uniter.model.checkpoint import Checkpoint
+from uniter.model.encoder import encoder_of
 from uniter.ops.devices import Precision
 from uniter.tasks.pretraining import Pretraining, VcrPretraining
 from uniter.tasks.registry import task_name
-from uniter.tasks.task import CPU_TOKENS_PER_PACK, SWEEP_SEQUENCES, Task
+from uniter.tasks.task import CPU_TOKENS_PER_PACK, Task
 from uniter.train.accounting import account_for_evaluation
 from uniter.train.checks import Findings
 from uniter.train.checks.texts import check_tokenizer, check_words
 from uniter.train.config import TOKENS_PER_PACK
 from uniter.train.engine import World
-from uniter.train.fast_paths import score_with_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def evaluate(
     precision: Precision | None = None,
     allow_other_detector: bool = False,
     shortlist: int | None = None,
-    kernels: bool = False,
+    kernels: bool | None = None,
     *,
     out: str | Path | None = None,
 ) -> dict[str, float]:
@@ -67,14 +67,17 @@ def evaluate(
         features: none for a model of ready vectors, and for VCR up to two stores.
         task: by default the model's own. A pretrained model can also do "retrieval", zero-shot.
         shortlist: for a contrastive retrieval model, in place of its own. 0 scores all pairs.
-        kernels: whether to use the Triton kernels, once they have passed the self-check.
+        kernels: whether to use the Triton kernels, once they have passed the self-check. By
+            default they are used wherever they fit.
         out: a folder for `scores.json` and the predictions. Retrieval keeps its progress there.
     """
     options = split, task, tokenizer, precision, allow_other_detector, shortlist
     opened = open_evaluation(model, examples, features, *options)
-    world, corpus = opened.world, opened.task.corpus
-    if kernels:
-        score_with_kernels(world, opened.model, scoring_capacity(corpus, opened.task.sharding))
+    world, config = opened.world, opened.model.config
+    if kernels and not fits_kernels(config, world.device, world.dtype):
+        logger.warning(NOT_TAKEN, "kernels", KERNELS_NEED)
+    if kernels is not False and kernels_can_score(config, world.device, world.dtype):
+        encoder_of(opened.model).use_kernels()
     runner = world.runner(opened.model.to(world.device, world.dtype))
     scratch = Path(out, f".progress-{_fingerprint(opened, split)}") if out else None
     scores, write = opened.task.evaluate(runner, scratch)
@@ -136,13 +139,6 @@ def scoring_sharding(world: World, max_tokens: int = TOKENS_PER_PACK) -> Shardin
     """Return how scoring divides its work among ranks and packs."""
     tokens = min(max_tokens, CPU_TOKENS_PER_PACK) if world.device.type == "cpu" else max_tokens
     return Sharding(world.rank, world.size, tokens)
-
-
-def scoring_capacity(corpus: Corpus, sharding: Sharding) -> Capacity:
-    """Return the largest pack that scoring this corpus can make."""
-    tokens = sharding.tokens_per_pack
-    longest = int(corpus.text_lengths.max()), int(corpus.region_counts.max())
-    return Capacity(tokens, tokens, tokens, SWEEP_SEQUENCES, *longest)
 
 
 def _fingerprint(opened: Evaluation, split: str) -> str:

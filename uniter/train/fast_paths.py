@@ -7,13 +7,12 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from uniter.batch import Capacity, map_tensors
+from uniter.batch import map_tensors
 from uniter.data.packing import Step
-from uniter.model.config import UniterConfig
+from uniter.loading.self_check import KERNELS_NEED, NOT_TAKEN, fits_kernels
 from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.attention import attention_path
-from uniter.ops.kernels import kernels_fit, norm_fits
 from uniter.tasks.task import TrainingPlan
 from uniter.train.config import TrainConfig
 from uniter.train.engine import Engine, World
@@ -24,14 +23,11 @@ logger = logging.getLogger(__name__)
 
 PATHS = ("kernels", "graphs")
 REQUIREMENTS = {
-    "kernels": (
-        "they need an Ampere or later GPU, bf16 or fp16, heads 64 wide, GELU, and no ZeRO-3 or LoRA"
-    ),
+    "kernels": f"{KERNELS_NEED}, and in training no ZeRO-3 or LoRA",
     "graphs": (
         "they need flash or Triton attention, and neither ZeRO-3 nor activation_checkpointing"
     ),
 }
-NOT_TAKEN = "This runs without the %s: %s"
 STEPS_SEARCHED, STEPS_PER_OBJECTIVE = 24, 3
 
 
@@ -76,7 +72,7 @@ def choose_fast_paths(
     on_gpu = world.device.type == "cuda"
     # ZeRO-3 gathers weights in hooks on each module, which none of these paths would call.
     has_whole_weights = world.zero_stage != 3
-    fits = {"kernels": has_whole_weights and fits_kernels(world, model.config)}
+    fits = {"kernels": has_whole_weights and fits_kernels(model.config, world.device, world.dtype)}
     fits["kernels"] &= not config.model.lora  # they read a layer's weight, and not its adapter
     # Grouped attention is shaped by each pack's lengths, and checkpointing reads the generator.
     is_static = fits["kernels"] or attention == "flash"
@@ -104,24 +100,6 @@ def choose_fast_paths(
         if getattr(config, path) is True or on_gpu or path in candidates:
             logger.warning(NOT_TAKEN, path, reason)
     return FastPaths("triton" if trial.kernels else attention, *trial, reasons, verdicts)
-
-
-def score_with_kernels(world: World, model: UniterPreTrainedModel, capacity: Capacity) -> bool:
-    """Switch a model that only scores to the kernels, if they fit and pass. Return True if so."""
-    reason = REQUIREMENTS["kernels"]
-    if fits_kernels(world, model.config):
-        [verdict] = self_check(Job(world.detached(), model, ["kernels"], capacity)).values()
-        if "failure" not in verdict:
-            encoder_of(model).use_kernels()
-            return True
-        reason = f"in the self-check, {verdict['failure']}"
-    logger.warning(NOT_TAKEN, "kernels", reason)
-    return False
-
-
-def fits_kernels(world: World, sizes: UniterConfig) -> bool:
-    layers = norm_fits(sizes.hidden_size) and sizes.hidden_act == "gelu"
-    return sizes.has_encoder and layers and kernels_fit(world.device, world.dtype, sizes.head_size)
 
 
 def _sample_steps(

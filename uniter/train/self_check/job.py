@@ -2,23 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from uniter.batch import Capacity
 from uniter.data.packing import Step
+from uniter.loading.self_check import Verdicts
 from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.train.config import OptimizerSettings
 from uniter.train.engine import Engine, World
 
-JOB, VERDICTS = "job.pickle", "verdicts.json"  # the files through which parent and child talk
-
-# For each trial's name, either {"seconds": of one step} or {"failure": what went wrong}.
-type Verdicts = dict[str, dict[str, Any]]
-
-
-class MismatchError(Exception):
-    """A fast path does not compute what its reference does."""
+JOB = "job.pickle"  # the file in which the child finds its job
 
 
 class Trial(NamedTuple):
@@ -51,7 +45,7 @@ class Job:
     model: UniterPreTrainedModel
     candidates: list[str]  # "kernels", "graphs" or both
     capacity: Capacity  # of the largest pack
-    steps: list[Step] = field(default_factory=list)  # on the CPU; without any, only kernels run
+    steps: list[Step]  # on the CPU
     optimizer: OptimizerSettings = field(default_factory=OptimizerSettings)
     compile: bool | None = None
     activation_checkpointing: bool = False
@@ -64,8 +58,6 @@ class Job:
             has_kernels = "seconds" in verdicts.get(kernels.name, {})
             if has_kernels and "graphs" in self.candidates:
                 yield kernels._replace(graphs=True)
-        if not self.steps:
-            return
         # Compiling takes up to a minute, which is not worth it just to lose to the kernels.
         on_gpu = self.world.device.type == "cuda"
         by_default = self.compile is None and on_gpu and not has_kernels

@@ -18,12 +18,13 @@ import torch
 from uniter.batch import to_device
 from uniter.data.packing import Step
 from uniter.files import read_json, write_json
+from uniter.loading.self_check import VERDICTS, MismatchError, relative_error
 from uniter.model.encoder import encoder_of
 from uniter.ops.devices import clock
 from uniter.train.engine import Engine, build_engine
 from uniter.train.engine.flat import Tensors
-from uniter.train.self_check.job import JOB, VERDICTS, Job, MismatchError, Trial
-from uniter.train.self_check.kernels import check_kernels, relative_error
+from uniter.train.self_check.job import JOB, Job, Trial
+from uniter.train.self_check.kernels import check_kernels
 
 # A replay draws the same dropout masks, and differs only in the order of atomic additions.
 REPLAY_TOLERANCE = 0.03
@@ -37,8 +38,6 @@ def run_trial(job: Job, trial: Trial) -> float:
     world, steps = job.world, to_device(job.steps, job.world.device)
     if trial.kernels and not trial.graphs:
         check_kernels(job.model.config, job.capacity, world.device, world.dtype)
-    if not steps:
-        return 0.0
     engine = build_engine(world, copy.deepcopy(job.model), job.optimizer)
     encoder_of(engine.model).gradient_checkpointing = job.activation_checkpointing
     trial._replace(graphs=False).apply(engine)
