@@ -21,7 +21,7 @@ from uniter.train import signals
 # Each has a module of its name in this package, with `add_arguments` and `run`.
 COMMANDS = (
     "fit import extract check pretrain finetune evaluate predict embed search explain "
-    "report compare analyse bench demo"
+    "export report compare analyse bench demo"
 ).split()
 TRAINING = ("fit", "pretrain", "finetune", "compare")
 FIRST_STEPS = """\

@@ -72,10 +72,10 @@ def model_options(arguments: argparse.Namespace) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value}
 
 
-def open_predictor(arguments: argparse.Namespace) -> Any:
+def open_predictor(arguments: argparse.Namespace, kernels: bool | None = None) -> Any:
     from uniter.inference.predictor import Predictor
 
-    return Predictor.from_pretrained(arguments.model, **model_options(arguments))
+    return Predictor.from_pretrained(arguments.model, kernels=kernels, **model_options(arguments))
 
 
 def read_example(predictor: Any, arguments: argparse.Namespace) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from uniter.cli import one_input
+from uniter.cli.evaluate import add_kernels_argument
 from uniter.cli.tables import add_encoding_argument, printable
 from uniter.errors import UniterError
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--top", type=int, metavar="N", help="answers for each input (default: 5, and 1 in CSV)")
     add("--json", action="store_true", help="print JSON")
+    add_kernels_argument(parser)
 
     group = parser.add_argument_group("a table", TABLE_HELP)
     add = group.add_argument
@@ -60,7 +62,7 @@ def _predict_table(arguments: argparse.Namespace) -> None:
     boxes = arguments.boxes and SuppliedBoxes(arguments.boxes, encoding=arguments.encoding)
     vectors = one_input.name_value_pairs(arguments.vector)
     count = predict_table(
-        one_input.open_predictor(arguments),
+        one_input.open_predictor(arguments, arguments.kernels),
         table,
         arguments.out,
         images=arguments.images or (),
@@ -81,7 +83,7 @@ def _predict_table(arguments: argparse.Namespace) -> None:
 
 
 def _predict_one(arguments: argparse.Namespace) -> None:
-    predictor = one_input.open_predictor(arguments)
+    predictor = one_input.open_predictor(arguments, arguments.kernels)
     top = {} if arguments.top is None else {"top": arguments.top}
     prediction = predictor(**one_input.read_example(predictor, arguments), **top)
     if arguments.json:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from uniter.errors import UniterError
+from uniter.errors import ExportedModelError, UniterError
 from uniter.extract import Runtime
 from uniter.files import atomic
 from uniter.inference.examples import Example, open_examples
+from uniter.inference.exported import FILE, OnnxModel
 from uniter.inference.processor import (
     Images,
     Inputs,
@@ -23,7 +25,10 @@ from uniter.inference.processor import (
 )
 from uniter.loading import load
 from uniter.loading.card import write_card
+from uniter.loading.self_check import kernels_can_score
+from uniter.model.checkpoint import find_file
 from uniter.model.config import UniterConfig
+from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.devices import Precision
 from uniter.tasks.registry import task_name
@@ -31,6 +36,9 @@ from uniter.tasks.task import CPU_TOKENS_PER_PACK, Prediction, Task
 
 TOP = 5
 GPU_TOKENS_PER_BATCH = 32_768
+EXPORT_TOKENS_PER_BATCH = 512  # An export pads its attention, and its activations are not reused.
+SORTED_EXAMPLES = 1024  # at a time, by length
+KERNEL_EXAMPLES = 32  # Fewer gain too little to wait for the kernels' self-check and compiling.
 MIN_TOKENS = 8  # what an example of ready vectors alone counts as
 
 
@@ -38,10 +46,22 @@ class Predictor:
     """A model with its processor: `Predictor.from_pretrained(folder)("photo.jpg", "Who is it?")`.
 
     A prediction is a list of dicts, the best first. docs/predicting.md lists each task's keys.
+
+    Args:
+        kernels: whether to use the Triton kernels on a GPU where they pass the self-check. By
+            default, calls of at least `KERNEL_EXAMPLES` examples do.
     """
 
-    def __init__(self, model: UniterPreTrainedModel, processor: UniterProcessor) -> None:
-        self.model, self.processor = model.eval(), processor
+    def __init__(
+        self,
+        model: UniterPreTrainedModel | OnnxModel,
+        processor: UniterProcessor,
+        kernels: bool | None = None,
+    ) -> None:
+        self.model, self.processor, self.kernels = model.eval(), processor, kernels
+        is_export = isinstance(model, OnnxModel)
+        self.cpu_tokens = EXPORT_TOKENS_PER_BATCH if is_export else CPU_TOKENS_PER_PACK
+        self._verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
         words = len(processor.tokenizer or ())
         if words > model.config.vocab_size:
             raise UniterError(
@@ -55,29 +75,36 @@ class Predictor:
         source: str | os.PathLike,
         device: torch.device | str | None = None,
         precision: Precision | None = None,
+        kernels: bool | None = None,
         **options: Any,
     ) -> Self:
         """Load a folder, a hub id, or a `.pt` file of the original code.
+
+        A folder from `uniter export` runs on the CPU. `device` and `precision` are its detector's.
 
         Args:
             device: by default, the GPU if there is one.
             precision: by default the device's fastest, except that on a CPU the model is float32.
             options: those of `UniterProcessor.from_pretrained`.
         """
-        hub = pop_hub_options(options)
-        parts = load(source, tokenizer=options.pop("tokenizer", None), **hub).trained()
+        hub, tokenizer = pop_hub_options(options), options.pop("tokenizer", None)
         runtime = Runtime(device, precision)
+        options.setdefault("runtime", runtime)
+        try:
+            parts = load(source, tokenizer=tokenizer, **hub).trained()
+        except ExportedModelError:
+            processor = UniterProcessor.from_pretrained(source, tokenizer, **options, **hub)
+            file = Path(str(find_file(source, FILE, **hub)))
+            return cls(OnnxModel(file, processor.config), processor)
         # On a GPU, float32 would forgo both flash attention and the matrix units.
         dtype = runtime.dtype if precision or runtime.device.type == "cuda" else torch.float32
         model = parts.build(dtype=dtype).to(runtime.device)
         config = UniterConfig.from_dict(model.config.to_dict() | saved_fields(source, hub))
-        options.setdefault("runtime", runtime)
-        return cls(model, UniterProcessor(config, parts.tokenizer, **options))
+        return cls(model, UniterProcessor(config, parts.tokenizer, **options), kernels)
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
         """Write the model, its processor and its card to a new folder."""
-        if Path(folder).exists() and any(Path(folder).iterdir()):
-            raise UniterError(f"{folder} is not empty. Name a new folder.")
+        check_new_folder(folder)
         with atomic(Path(folder)) as scratch:
             self.model.save_pretrained(scratch)
             self.processor.save_pretrained(scratch)
@@ -153,19 +180,51 @@ class Predictor:
     def predictions(self, task: Task, top: int = TOP) -> Iterator[Prediction]:
         """Yield the predictions in the order in which the examples were given."""
         check_top(top)
-        order, size = task.corpus.rows.argsort(), self._batch_size(task)
-        for start in range(0, len(order), size):
-            examples = order[start : start + size]
-            with torch.inference_mode():
-                batch = task.predict(self.model, dict(self.inputs(task, examples)), examples, top)
-            yield from batch
+        order = task.corpus.rows.argsort()
+        for start in range(0, len(order), SORTED_EXAMPLES):
+            examples, predictions = order[start : start + SORTED_EXAMPLES], {}
+            with torch.inference_mode(), self.fast_paths(len(order)):
+                for batch in self._batches(task, examples):
+                    answers = task.predict(self.model, dict(self.inputs(task, batch)), batch, top)
+                    predictions.update(zip(batch, answers, strict=True))
+            yield from (predictions[example] for example in examples)
 
-    def _batch_size(self, task: Task) -> int:
-        count = len(task.corpus)
-        sample = np.linspace(0, count - 1, min(count, 64)).astype(np.int64)
-        tokens = task.sequences(sample).lengths.clip(min=MIN_TOKENS).sum() / len(sample)
-        on_cpu = self.model.device.type == "cpu"
-        return max(int((CPU_TOKENS_PER_PACK if on_cpu else GPU_TOKENS_PER_BATCH) / tokens), 1)
+    @contextmanager
+    def fast_paths(self, examples: int) -> Iterator[None]:
+        """Take the kernels for a job of this size, if they pass. Afterwards, the model is as it was."""
+        model: Any = self.model
+        is_wanted = examples >= KERNEL_EXAMPLES if self.kernels is None else self.kernels
+        # The kernels read the layers' weights, and would miss an adapter that is not merged.
+        is_plain = isinstance(model, UniterPreTrainedModel) and not hasattr(model, "peft_config")
+        if not (is_wanted and is_plain and self._kernels_pass(model.device, model.dtype)):
+            yield
+            return
+        encoder_of(model).use_kernels()
+        try:
+            yield
+        finally:
+            encoder_of(model).use_kernels(False)
+
+    def _kernels_pass(self, device: torch.device, dtype: torch.dtype) -> bool:
+        if (device, dtype) not in self._verdicts:
+            self._verdicts[device, dtype] = kernels_can_score(self.model.config, device, dtype)
+        return self._verdicts[device, dtype]
+
+    def _batches(self, task: Task, examples: np.ndarray) -> list[np.ndarray]:
+        """Cut the examples into even batches of like lengths, so that little is padding."""
+        lengths = task.sequences(examples).lengths.clip(min=MIN_TOKENS)
+        lengths = lengths.reshape(len(examples), -1).sum(1)
+        order = lengths.argsort(kind="stable")
+        on_cpu, ends = self.model.device.type == "cpu", lengths[order].cumsum()
+        count = -(-ends[-1] // (self.cpu_tokens if on_cpu else GPU_TOKENS_PER_BATCH))
+        return np.split(
+            examples[order], np.flatnonzero(np.diff((ends - 1) * count // ends[-1])) + 1
+        )
+
+
+def check_new_folder(folder: str | os.PathLike) -> None:
+    if Path(folder).exists() and any(Path(folder).iterdir()):
+        raise UniterError(f"{folder} is not empty. Name a new folder.")
 
 
 def check_top(top: int) -> None:

@@ -97,6 +97,7 @@ class ModelScorer:
                 "Give one that reads only text and regions."
             )
         self._processor, self.finder = model.processor, model.processor.finder
+        self._fast_paths = model.fast_paths
         self.device, self.is_contrastive = self._model.device, self._model.is_contrastive
         self.width = self._model.embedding_width if self.is_contrastive else 0
 
@@ -125,7 +126,8 @@ class ModelScorer:
                 numbers = np.sort((-cosines()).argpartition(size)[:size])
         batches = batches_of(numbers, self.device)
         progress = tqdm(batches, "Scoring", unit=" batches", leave=False, delay=2)
-        return numbers, np.concatenate([self._logits(query | items.side(b)) for b in progress])
+        with self._fast_paths(len(numbers)):
+            return numbers, np.concatenate([self._logits(query | items.side(b)) for b in progress])
 
     @torch.inference_mode()
     def _logits(self, sides: Sides) -> np.ndarray:
