@@ -77,14 +77,29 @@ class PaddedAttention:
         # Not infinite, since a query of padding may see no key at all.
         self.bias = torch.where(visible, 0.0, torch.finfo(torch.float32).min)
         self.weights: list[Tensor] = []
+        self.indices: list[Tensor] = []
 
     def __call__(self, qkv: Tensor, probability: float) -> Tensor:
-        query, key, value = (qkv[:, part][self.rows].transpose(1, 2) for part in range(3))
+        _, _, heads, size = qkv.shape
+        if not self.indices:
+            self.indices = self._index(heads)
+        *inputs, outputs = self.indices
+        query, key, value = (F.embedding(index, qkv.reshape(-1, size)) for index in inputs)
         scores = (query * query.shape[-1] ** -0.5) @ key.mT + self.bias
         weights = dropout(scores.softmax(-1).to(value.dtype), probability)
         if self.queries is not None:
             self.weights.append(weights := weights * self.queries[:, None, :, None])
-        return (weights @ value).transpose(1, 2).flatten(0, 1).index_select(0, self.places)
+        return F.embedding(outputs, (weights @ value).reshape(-1, size))
+
+    def _index(self, heads: int) -> list[Tensor]:
+        """Return [B, heads, S] for query, key and value, and [tokens, heads] for the context.
+
+        With these, one gather both pads and transposes, and onnxruntime copies half as much.
+        """
+        head, width = torch.arange(heads, device=self.rows.device), self.rows.shape[1]
+        inputs = [(self.rows[:, None] * 3 + part) * heads + head[:, None] for part in range(3)]
+        sequences, positions = self.places[:, None] // width, self.places[:, None] % width
+        return [*inputs, (sequences * heads + head) * width + positions]
 
 
 class FlashAttention:
