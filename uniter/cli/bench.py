@@ -43,6 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--precision", choices=["bf16", "fp16", "fp32"], help="default: the fastest")
         add("--profile", action="store_true", help="also say where our time goes")
         add("overrides", metavar="key=value", nargs="*", help="settings of the run")
+    add = benchmark("predict", "prediction, beside transformers' layers", _show_predict, repeats=3)
+    add("--model", default="base", help="tiny, base (default), large or a JSON file")
     benchmark("extract", "extraction, beside a loop over single images", _show_speeds, repeats=3)
     benchmark("kernels", "each Triton kernel, beside the library", _show_kernels)
     benchmark("fusion", "fusions, beside their direct formulas", _show_fusion, repeats=15)
@@ -78,6 +80,8 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         flags = {key: getattr(arguments, key) for key in ("examples_per_step", "precision")}
         arguments.overrides[:0] = [f"{key}={value}" for key, value in flags.items() if value]
         return bench(Options(*(getattr(arguments, field) for field in Options._fields)))
+    if name == "predict":
+        return bench(arguments.model, arguments.repeats)
     if name == "scale":
         return bench(arguments.fraction, partial(tune_process, runs_networks=True))
     return bench(arguments.repeats) if "repeats" in arguments else bench()
@@ -101,6 +105,16 @@ def _show_speeds(result: dict[str, Any]) -> None:
         print(markdown_table(name, operators, "{:.1%}".format))
     for name, speedup in result["speedups"].items():
         print(f"{name} runs at {speedup:.2f}x the fastest baseline")
+
+
+def _show_predict(result: dict[str, Any]) -> None:
+    speeds = result["examples_per_second"]
+    rows = {name: {f"batches of {n}": speeds[n][name] for n in speeds} for name in speeds["1"]}
+    print("Examples/s of UNITER-{model} for VQA on {device}, threads={threads}".format(**result))
+    print(markdown_table("", rows, "{:,.1f}".format))
+    for size, speedups in result["speedups"].items():
+        name = max(speedups, key=speedups.get)
+        print(f"In batches of {size}, {name} runs at {speedups[name]:.2f}x the fastest baseline")
 
 
 def _show_kernels(result: dict[str, Any]) -> None:

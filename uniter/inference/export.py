@@ -13,13 +13,12 @@ from torch import Tensor, nn
 from uniter.data.store import Regions
 from uniter.errors import UniterError
 from uniter.files import atomic
-from uniter.inference.examples import Example, required_columns
+from uniter.inference.examples import Example, required_columns, task_class
 from uniter.inference.exported import FILE, MASKS, VECTORS, OnnxModel, graph_inputs, require_extra
 from uniter.inference.int8 import quantise_encoder
 from uniter.inference.predictor import Predictor, check_new_folder
 from uniter.tasks.referring import PADDING_SCORE
 
-OPSET = 20
 MAX_BYTES = 2**31 - 2**24  # ONNX's limit for one file, less some room for the graph
 # Of the largest logit, if that is above 1. That of int8 only finds a broken export.
 TOLERANCE, INT8_TOLERANCE = 1e-4, 0.25
@@ -91,6 +90,12 @@ class _Graph(nn.Module):
 
 
 def _write(graph: _Graph, inputs: dict[str, Tensor], file: Path) -> None:
+    from onnxscript import opset20
+
+    def remainder(values: Any, divisor: Any) -> Any:
+        """Take a size as the divisor, which the exporter's own translation cannot."""
+        return opset20.Mod(values, divisor)
+
     def axes(name: str) -> dict[int, str]:
         side = "regions" if name.startswith("region") else "text"
         number = list(inputs).index(name.replace(MASKS, VECTORS, 1))
@@ -106,7 +111,8 @@ def _write(graph: _Graph, inputs: dict[str, Tensor], file: Path) -> None:
                 input_names=list(inputs),
                 output_names=graph.outputs,
                 dynamic_shapes={"inputs": {name: axes(name) for name in inputs}},
-                opset_version=OPSET,
+                opset_version=opset20.version,
+                custom_translation_table={torch.ops.aten.remainder.Scalar: remainder},
                 verbose=False,
             )
     except torch.onnx.OnnxExporterError as error:
@@ -127,7 +133,8 @@ def _sample(predictor: Predictor, count: int, longest: int) -> dict[str, Any]:
 
     def text(words: int) -> str:
         encoder: Any = processor.encoder
-        return f"{encoder.tokenizer.decode(rng.choice(encoder.words, words))} [MASK]"
+        ending = " [MASK]" if task_class(config).keeps_masks else ""
+        return encoder.tokenizer.decode(rng.choice(encoder.words, words)) + ending
 
     def regions(boxes: int) -> Regions:
         corners = np.sort(rng.random((boxes, 2, 2)), axis=1).reshape(boxes, 4)

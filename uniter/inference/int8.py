@@ -13,46 +13,52 @@ from torch.onnx.ops import symbolic
 from uniter.model.uniter import UniterModel
 
 SMALLEST_PEAK = 0.1  # A channel that the sample left quiet may not be so on real data.
-CENTRED = 128
-GELU_ZERO = 16  # of the 256 levels, since GELU gives nothing below -0.17
+CENTRE = 128  # the level that stands for 0, of 256
+GELU_ZERO, GELU_DEPTH = 16, 0.17  # GELU goes no further below 0, so it needs few levels there
 
 
 class Int8Linear(nn.Module):
     """Maps [rows, in] to [rows, out]. No row's result depends on the others.
 
     Args:
-        peaks: [in], the largest magnitude of each channel in a sample of inputs.
-        zero: the level that stands for an input of 0.
+        peaks: [in], each channel's largest magnitude in a sample, if they are to be evened out.
+        after_gelu: whether the inputs come from a GELU.
     """
 
-    def __init__(self, linear: nn.Linear, peaks: Tensor, zero: int) -> None:
+    def __init__(self, linear: nn.Linear, peaks: Tensor | None, after_gelu: bool) -> None:
         super().__init__()
-        weight, self.bias, self.zero = linear.weight.detach(), linear.bias, zero
-        balance = (peaks.clamp(min=SMALLEST_PEAK) / weight.abs().amax(0).clamp(min=1e-3)).sqrt()
-        levels, scales = quantise(weight * balance)
-        self.smoothing, self.scales = nn.Buffer(1 / balance), nn.Buffer(scales)
-        self.levels = nn.Buffer(levels.T.contiguous())
-        self.one, self.zero_point = (
-            nn.Buffer(torch.tensor(1.0)),
-            nn.Buffer(torch.tensor(zero).byte()),
-        )
+        weight, self.bias, self.after_gelu = linear.weight.detach(), linear.bias, after_gelu
+        self.register_buffer("smoothing", None)
+        if peaks is not None:
+            ratios = weight.abs().amax(0).clamp(min=1e-3) / peaks.clamp(min=SMALLEST_PEAK)
+            self.smoothing = ratios.sqrt()
+            weight = weight / self.smoothing
+        levels, scales = quantise(weight)
+        self.levels, self.scales = nn.Buffer(levels.T.contiguous()), nn.Buffer(scales)
+        self.zero = nn.Buffer(torch.tensor(GELU_ZERO if after_gelu else CENTRE, dtype=torch.uint8))
+        self.one = nn.Buffer(torch.tensor(1.0))
 
     def forward(self, values: Tensor) -> Tensor:
-        values = values * self.smoothing
-        above, below = values.amax(1, True) / (255 - self.zero), values.amin(1, True) / -self.zero
-        step = above.maximum(below).clamp(min=1e-12)
-        units = self.one, self.zero_point
+        values = values if self.smoothing is None else values * self.smoothing
+        if self.after_gelu:
+            steps = (values.amax(1) / (255 - GELU_ZERO)).clamp(min=GELU_DEPTH / GELU_ZERO)
+        else:
+            steps = values.amax(1).maximum(-values.amin(1)).clamp(min=1e-12) / (255 - CENTRE)
         levels = symbolic(
-            "::QuantizeLinear", [values / step, *units], dtype=torch.uint8, shape=values.shape
+            "::QuantizeLinear",
+            [values, steps, self.zero.expand(steps.shape)],
+            {"axis": 0},
+            dtype=torch.uint8,
+            shape=values.shape,
         )
         product = symbolic(
             "com.microsoft::MatMulIntegerToFloat",
-            [levels, self.levels, self.one, self.scales, self.zero_point],
+            [levels, self.levels, self.one, self.scales, self.zero],
             dtype=torch.float32,
             shape=(values.shape[0], len(self.scales)),
             version=1,
         )
-        return product * step + self.bias
+        return product * steps[:, None] + self.bias
 
 
 def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -67,17 +73,18 @@ def quantise(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def quantise_encoder(uniter: UniterModel, run_sample: Callable[[], object]) -> None:
-    """Replace the linear layers of the transformer's blocks. `run_sample` must call the model."""
-    encoder, peaks = uniter.encoder, {}
-    layers = {name: m for name, m in encoder.named_modules() if isinstance(m, nn.Linear)}
+    """Replace the layers that multiply for every token. `run_sample` must call the model."""
+    peaks: dict[nn.Module, Tensor] = {}
 
     def observe(layer: nn.Module, inputs: tuple[Tensor]) -> None:
-        peaks[layer] = inputs[0].abs().amax(0).clamp(min=peaks.get(layer, 0))
+        peaks[layer] = inputs[0].abs().amax(0)
 
-    for layer in layers.values():
-        layer.register_forward_pre_hook(observe)
+    # Only LayerNorm's outputs have channels that are always large. Elsewhere, smoothing hurts.
+    for block in uniter.encoder.layer:
+        block.qkv.register_forward_pre_hook(observe)
+        block.intermediate.register_forward_pre_hook(observe)
     run_sample()
-    for name, layer in layers.items():
-        is_gelu = name.endswith(".output.dense") and "gelu" in uniter.config.hidden_act
-        zero = GELU_ZERO if is_gelu else CENTRED
-        encoder.set_submodule(name, Int8Linear(layer, peaks[layer], zero))
+    for name, layer in list(uniter.named_modules()):
+        if isinstance(layer, nn.Linear) and (name.startswith("encoder.") or "img_linear" in name):
+            after_gelu = name.endswith(".output.dense") and uniter.config.hidden_act == "gelu"
+            uniter.set_submodule(name, Int8Linear(layer, peaks.get(layer), after_gelu))

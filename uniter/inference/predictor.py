@@ -191,7 +191,7 @@ class Predictor:
 
     @contextmanager
     def fast_paths(self, examples: int) -> Iterator[None]:
-        """Take the kernels for a job of this size, if they pass. Afterwards, the model is as it was."""
+        """Use the kernels for a job of this size if they pass, and leave the model as it was."""
         model: Any = self.model
         is_wanted = examples >= KERNEL_EXAMPLES if self.kernels is None else self.kernels
         # The kernels read the layers' weights, and would miss an adapter that is not merged.
@@ -217,9 +217,8 @@ class Predictor:
         order = lengths.argsort(kind="stable")
         on_cpu, ends = self.model.device.type == "cpu", lengths[order].cumsum()
         count = -(-ends[-1] // (self.cpu_tokens if on_cpu else GPU_TOKENS_PER_BATCH))
-        return np.split(
-            examples[order], np.flatnonzero(np.diff((ends - 1) * count // ends[-1])) + 1
-        )
+        numbers = (ends - 1) * count // ends[-1]
+        return np.split(examples[order], np.flatnonzero(np.diff(numbers)) + 1)
 
 
 def check_new_folder(folder: str | os.PathLike) -> None:
