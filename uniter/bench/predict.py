@@ -10,12 +10,13 @@ from uniter.bench.timing import Stepper, compare_speeds
 from uniter.bench.workload import Options, generated_run
 from uniter.inference.examples import Example
 from uniter.inference.export import export
-from uniter.inference.predictor import EXPORT_TOKENS_PER_BATCH, Predictor
+from uniter.inference.predictor import Predictor
 from uniter.inference.processor import UniterProcessor
 from uniter.ops.devices import DTYPES
 
 EXAMPLES = 64
 STEPS = {1: 16, EXAMPLES: 1}  # the batches in a timed pass, for each size of batch
+BASELINE_TOKENS = 512  # in a part of a batch on a CPU, at which the baselines are fastest
 EXPORTS = {"uniter-onnx": False, "uniter-int8": True}  # whether each is in 8 bits
 
 
@@ -42,7 +43,7 @@ def bench_predict(model: str, repeats: int) -> dict[str, Any]:
                 if compiled:
                     padded.uniter.encoder.compile_blocks()
                 baselines[name + suffix] = Predictor(padded, processor, kernels=False)
-                baselines[name + suffix].cpu_tokens = EXPORT_TOKENS_PER_BATCH
+                baselines[name + suffix].cpu_tokens = BASELINE_TOKENS
         for name, int8 in EXPORTS.items() if device.type == "cpu" else ():
             export(folder, folder.with_name(name), int8)
             ours[name] = Predictor.from_pretrained(folder.with_name(name))

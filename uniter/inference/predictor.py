@@ -36,7 +36,7 @@ from uniter.tasks.task import CPU_TOKENS_PER_PACK, Prediction, Task
 
 TOP = 5
 GPU_TOKENS_PER_BATCH = 32_768
-EXPORT_TOKENS_PER_BATCH = 512  # An export pads its attention, and its activations are not reused.
+EXPORT_TOKENS_PER_BATCH = 256  # Its attention is padded, so small batches waste less.
 SORTED_EXAMPLES = 1024  # at a time, by length
 KERNEL_EXAMPLES = 32  # Fewer gain too little to wait for the kernels' self-check and compiling.
 MIN_TOKENS = 8  # what an example of ready vectors alone counts as
