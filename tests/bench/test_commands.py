@@ -14,7 +14,8 @@ from uniter.errors import UniterError
 
 def test_every_command_and_call_runs_on_the_small_input():
     lines = [line for _, _, line in commands.command_lines(commands.SMALL)]
-    assert {line.split()[0] for line in lines} >= set(COMMANDS) - {"bench", "demo"}
+    untimed = {"bench", "demo"} if commands.HAS_ONNX else {"bench", "demo", "export"}
+    assert {line.split()[0] for line in lines} >= set(COMMANDS) - untimed
     before = dict(os.environ), list(sys.argv), Path.cwd()
     with commands.workspace(commands.SMALL):
         for line in lines:

@@ -1,13 +1,15 @@
 """The benchmarks are fair: the baseline computes what we compute, on the same examples."""
 
 import json
+import shutil
 from itertools import count
 
 import pytest
 import torch
 
 from uniter.batch import to_device
-from uniter.bench import throughput, timing, workload
+from uniter.bench import predict, throughput, timing, workload
+from uniter.cli.bench import _show_predict
 from uniter.cli.main import main
 from uniter.model.checkpoint import convert
 
@@ -117,3 +119,24 @@ def test_the_loader_and_webdataset_read_thirty_steps(bench):
 def test_zero_needs_the_launcher(small, capsys):
     assert main(["bench", "zero", f"--model={small.model}"]) == 1
     assert "deepspeed --num_gpus 1" in capsys.readouterr().err
+
+
+def test_prediction_is_timed_in_examples_at_both_sizes(small, monkeypatch, capsys):
+    """Each pass takes one second. Exporting is slow and has its own tests, so here it copies."""
+    seconds, exports = count(), {}
+
+    def export(model, out, int8):
+        exports[shutil.copytree(model, out).name] = int8
+
+    monkeypatch.setattr(timing, "clock", lambda device: next(seconds))
+    monkeypatch.setattr(predict, "export", export)
+    with torch.compiler.set_stance("force_eager"):
+        assert main(["bench", "predict", f"--model={small.model}", "--repeats=1", "--json"]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert exports == ({} if torch.cuda.is_available() else predict.EXPORTS)
+    for size, examples in {"1": 16, "64": 64}.items():
+        speeds = result["examples_per_second"][size]
+        assert speeds.keys() >= {"uniter", *exports, *BASELINES}
+        assert set(speeds.values()) == {examples}
+    _show_predict(result)
+    assert "In batches of 64, uniter runs at 1.00x" in capsys.readouterr().out

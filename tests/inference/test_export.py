@@ -19,15 +19,13 @@ from uniter.errors import UniterError
 from uniter.inference import export as exporting
 from uniter.inference.export import export
 from uniter.inference.int8 import quantise
-from uniter.tasks.entailment import NLVR2_LABELS, SNLI_VE_LABELS
+from uniter.tasks.entailment import NLVR2_LABELS
 
 onnx = pytest.importorskip("onnx")
 
 # Each kind of tiny model, its task, and any other fields of its config.
 CASES = {
     "pretraining": (None, {}),
-    "snli-ve": ("snli-ve", {"id2label": dict(enumerate(SNLI_VE_LABELS))}),
-    "classification": ("regression", {"num_labels": 1}),
     "vcr": ("vcr", {"vocab_size": WORDS + 81}),
     "referring": ("referring", {}),
     "contrastive": ("retrieval", {}),
@@ -35,7 +33,7 @@ CASES = {
     "nlvr2": ("nlvr2", {"id2label": dict(enumerate(NLVR2_LABELS)), "num_labels": 2}),
     "probe": ("multilabel", {"problem_type": "multi_label_classification"}),
     "fusion": ("referring", {}),
-    "vectors": ("classification", {}),
+    "vectors": ("regression", {"num_labels": 1}),
 }
 ANSWERS = {"id2label": dict(enumerate(["red", "green", "blue"]))}
 

@@ -44,6 +44,7 @@ from uniter.train.checkpoints import Saver
 # So small that what surrounds the model shows.
 MODEL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 IMPORTS = ("import uniter", "from uniter import Predictor")
+HAS_ONNX = bool(find_spec("onnxscript") and find_spec("onnxruntime"))
 MIN_SECONDS = 0.2  # for which a Python call is repeated
 ROWS_PER_IMAGE = 100  # of the table to import
 
@@ -139,6 +140,13 @@ def command_lines(size: Size) -> Iterator[tuple[str, str, str]]:
     table = "--table questions.csv --features features --out answers.jsonl"
     yield "predict, one photo", words, f"predict vqa/model {photo}"
     yield "predict, a table", f"{size.examples:,} rows", f"predict vqa/model {table}"
+    if HAS_ONNX:
+        yield (
+            "export",
+            f"trained on {size.examples:,} examples",
+            "export vqa/model --out onnx --int8",
+        )
+        yield "predict, an export", f"{size.examples:,} rows", f"predict onnx {table}"
     pairs = "--table questions.csv --features features --out vectors.parquet"
     yield "embed", f"{size.examples:,} pairs", f"embed vqa/model {pairs}"
     yield "search", f"{size.images:,} images", f"search retrieval/model --images features {text}"
@@ -166,6 +174,10 @@ def python_calls(size: Size) -> Iterator[tuple[str, str, Callable[[], Any]]]:
     yield "Predictor.from_pretrained", answers, lambda: load("vqa/model")
     yield "UniterProcessor", batch, lambda: predictor.processor(images, texts)
     yield "Predictor", batch, lambda: predictor.batch(examples)
+    if HAS_ONNX:
+        exported = load("onnx")
+        yield "Predictor.from_pretrained, an export", answers, lambda: load("onnx")
+        yield "Predictor, an export", batch, lambda: exported.batch(examples)
     yield "Predictor.embed", batch, lambda: predictor.embed(images, texts)
     # pandas is no dependency of ours. Without it, Arrow's tables stand in.
     tables = [read_csv(f"{name}.csv") for name in ("rows", "questions")]

@@ -10,13 +10,14 @@ from uniter.bench.timing import Stepper, compare_speeds
 from uniter.bench.workload import Options, generated_run
 from uniter.inference.examples import Example
 from uniter.inference.export import export
+from uniter.inference.exported import require_extra
 from uniter.inference.predictor import Predictor
 from uniter.inference.processor import UniterProcessor
 from uniter.ops.devices import DTYPES
 
 EXAMPLES = 64
 STEPS = {1: 16, EXAMPLES: 1}  # the batches in a timed pass, for each size of batch
-BASELINE_TOKENS = 512  # in a part of a batch on a CPU, at which the baselines are fastest
+BASELINE_TOKENS = 1024  # in a part of a batch on a CPU, at which the baselines are fastest
 EXPORTS = {"uniter-onnx": False, "uniter-int8": True}  # whether each is in 8 bits
 
 
@@ -26,6 +27,8 @@ def bench_predict(model: str, repeats: int) -> dict[str, Any]:
     A baseline differs only in its encoder. It too gets each batch sorted by length, and on a CPU
     cut into parts that have little padding. It runs in bf16 too wherever that is not emulated.
     """
+    if not torch.cuda.is_available():
+        require_extra("onnx", "onnxscript", "onnxruntime")
     task = {"name": "vqa", "min_answer_count": 1}
     sizes = {"images": EXAMPLES, "captions_per_image": -(-ANSWERS // EXAMPLES), "num_classes": 0}
     with generated_run(Options(model, "paper", repeats, []), task, **sizes) as run:

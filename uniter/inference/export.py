@@ -101,8 +101,9 @@ def _write(graph: _Graph, inputs: dict[str, Tensor], file: Path) -> None:
         number = list(inputs).index(name.replace(MASKS, VECTORS, 1))
         return {0: "batch", 1: f"steps_{number}" if "/" in name else side}
 
-    # The exporter's notes are about torch itself.
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    # The exporter's notes are about its own workings.
+    for library in "torch.onnx", "onnxscript", "onnx_ir":
+        logging.getLogger(library).setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"):
             program: Any = torch.onnx.export(

@@ -21,6 +21,8 @@ FILE = "model.onnx"
 VECTORS, MASKS = "vectors/", "masks/"  # before a ready vector's name, in the graph's inputs
 # Each kind of type id, the mask of its real positions, and its default.
 TYPE_IDS = {"token_type_ids": ("attention_mask", 0), "region_type_ids": ("region_mask", 1)}
+# A batch's tokens times the model's width, for each thread. Small batches have little padding.
+STATES_PER_THREAD = 128 * 768
 SESSION_SETTINGS = {
     "session.load_model_format": "ONNX",
     # A graph can name other files as its weights. It finds none in this, which is no folder.
@@ -40,7 +42,8 @@ class OnnxModel:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = torch.get_num_threads()
+        options.intra_op_num_threads = threads = torch.get_num_threads()
+        self.batch_tokens = STATES_PER_THREAD * max(threads, 2) // config.hidden_size
         options.log_severity_level = 4  # Its errors come as exceptions too.
         for setting in SESSION_SETTINGS.items():
             options.add_session_config_entry(*setting)

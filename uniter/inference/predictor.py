@@ -36,7 +36,6 @@ from uniter.tasks.task import CPU_TOKENS_PER_PACK, Prediction, Task
 
 TOP = 5
 GPU_TOKENS_PER_BATCH = 32_768
-EXPORT_TOKENS_PER_BATCH = 256  # Its attention is padded, so small batches waste less.
 SORTED_EXAMPLES = 1024  # at a time, by length
 KERNEL_EXAMPLES = 32  # Fewer gain too little to wait for the kernels' self-check and compiling.
 MIN_TOKENS = 8  # what an example of ready vectors alone counts as
@@ -59,8 +58,9 @@ class Predictor:
         kernels: bool | None = None,
     ) -> None:
         self.model, self.processor, self.kernels = model.eval(), processor, kernels
-        is_export = isinstance(model, OnnxModel)
-        self.cpu_tokens = EXPORT_TOKENS_PER_BATCH if is_export else CPU_TOKENS_PER_PACK
+        self.cpu_tokens = (
+            model.batch_tokens if isinstance(model, OnnxModel) else CPU_TOKENS_PER_PACK
+        )
         self._verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
         words = len(processor.tokenizer or ())
         if words > model.config.vocab_size:
