@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 from pathlib import Path
 
@@ -14,6 +15,9 @@ from uniter.extract.detectors.child_process import find_python
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
+
+# With pytest's handlers on this logger, torch would describe each tensor that it traces.
+torch._logging._internal.trace_log = logging.Logger("torch.__trace")
 
 
 def pytest_runtest_setup(item):

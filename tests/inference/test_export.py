@@ -79,7 +79,8 @@ def assert_predicts_alike(folder, exported):
             logits, expected = logits["itm"], expected["itm"]
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
         for answers, wanted in zip(ours.batch(examples), theirs.batch(examples), strict=True):
-            assert answers == [pytest.approx(answer, abs=1e-4) for answer in wanted]
+            for answer, other in zip(answers, wanted, strict=True):
+                assert answer == {key: pytest.approx(v, abs=1e-4) for key, v in other.items()}
 
 
 @pytest.fixture(autouse=True)

@@ -141,11 +141,7 @@ def command_lines(size: Size) -> Iterator[tuple[str, str, str]]:
     yield "predict, one photo", words, f"predict vqa/model {photo}"
     yield "predict, a table", f"{size.examples:,} rows", f"predict vqa/model {table}"
     if HAS_ONNX:
-        yield (
-            "export",
-            f"trained on {size.examples:,} examples",
-            "export vqa/model --out onnx --int8",
-        )
+        yield "export", f"a model of {steps}", "export vqa/model --out onnx --int8"
         yield "predict, an export", f"{size.examples:,} rows", f"predict onnx {table}"
     pairs = "--table questions.csv --features features --out vectors.parquet"
     yield "embed", f"{size.examples:,} pairs", f"embed vqa/model {pairs}"

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from itertools import batched, cycle
 from typing import Any
 
+import torch
+
 from uniter.bench.generated import ANSWERS
 from uniter.bench.throughput import BASELINES, with_padded_encoder
 from uniter.bench.timing import Stepper, compare_speeds

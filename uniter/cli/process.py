@@ -1,5 +1,6 @@
 """Settings of the whole process, which the command makes and the library leaves alone."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -16,6 +17,7 @@ def tune_process(runs_networks: bool) -> None:
     # torch and transformers make most of a million objects, which stay. Searching them all for
     # garbage, again and again while they load, is a large part of a short command's time.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)  # or Python searches them again as it exits
     has_gpu = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
     if runs_networks and not has_gpu:
         # Or glibc returns each pass's activations to the system, and the next pass faults them in.

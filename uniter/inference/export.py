@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from uniter.data.store import Regions
-from uniter.errors import UniterError
+from uniter.errors import ExportedModelError, UniterError
 from uniter.files import atomic
 from uniter.inference.examples import Example, required_columns, task_class
 from uniter.inference.exported import FILE, MASKS, VECTORS, OnnxModel, graph_inputs, require_extra
@@ -42,6 +42,8 @@ def export(
     require_extra("onnx", "onnxscript", "onnxruntime")
     check_new_folder(out)
     predictor = Predictor.from_pretrained(model, "cpu", **options)
+    if isinstance(predictor.model, OnnxModel):
+        raise ExportedModelError(model)
     graph, config = _Graph(predictor).eval().requires_grad_(False), predictor.model.config
     if int8 and not config.has_encoder:
         raise UniterError(f"{model} has no transformer to run in 8 bits. Leave out --int8.")

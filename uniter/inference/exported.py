@@ -15,7 +15,7 @@ from uniter.inference.examples import task_class
 from uniter.model.config import UniterConfig
 from uniter.model.padding import PaddedInputs
 from uniter.tasks.finetuning.model import TaskOutput
-from uniter.tasks.pretraining_model import PreTrainingOutput
+from uniter.tasks.pretraining_model import PreTrainingOutput, UniterForPreTraining
 
 FILE = "model.onnx"
 VECTORS, MASKS = "vectors/", "masks/"  # before a ready vector's name, in the graph's inputs
@@ -55,14 +55,12 @@ class OnnxModel:
             self._refuse(error)
         self._session._model_bytes = None  # a second copy of the weights
         self._names = {argument.name for argument in self._session.get_inputs()}
-        with torch.device("meta"):  # The task asks the model's class how to read the logits.
-            head = task_class(config).model_class(config)
-        self.link = getattr(head, "link", None)
-        self.summarise = getattr(head, "summarise", None)
+        with torch.device("meta"):  # Its class says how to read the logits.
+            self._head: Any = task_class(config).model_class(config)
 
     def __call__(self, **inputs: Any) -> TaskOutput | PreTrainingOutput:
         """Return the logits. A pretrained model's "mlm" are those at the mask tokens."""
-        if self.link is None:
+        if isinstance(self._head, UniterForPreTraining):
             inputs.pop("labels", None)  # with which torch's model is told where the masks are
         feed = graph_inputs(inputs, self._names)
         if feed.keys() != self._names:
@@ -79,10 +77,15 @@ class OnnxModel:
             return PreTrainingOutput(logits={"itm": logits, "mlm": words[0]})
         return TaskOutput(logits=logits)
 
+    def match_logits(self, **inputs: Any) -> Tensor:
+        return type(self._head).match_logits(self, **inputs)
+
     def eval(self) -> Self:
         return self
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
+        if name in ("link", "summarise", "is_contrastive", "itc_output"):  # for `Task.predict`
+            return getattr(self._head, name)
         raise ExportedModelError(vars(self).get("file"))
 
     def _refuse(self, error: Exception) -> NoReturn:

@@ -58,9 +58,7 @@ class Predictor:
         kernels: bool | None = None,
     ) -> None:
         self.model, self.processor, self.kernels = model.eval(), processor, kernels
-        self.cpu_tokens = (
-            model.batch_tokens if isinstance(model, OnnxModel) else CPU_TOKENS_PER_PACK
-        )
+        self.cpu_tokens = getattr(model, "batch_tokens", CPU_TOKENS_PER_PACK)  # in each batch
         self._verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
         words = len(processor.tokenizer or ())
         if words > model.config.vocab_size:
