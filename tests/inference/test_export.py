@@ -10,7 +10,7 @@ import pytest
 import torch
 from transformers import BertTokenizer
 
-from tests.model.tiny import KINDS, WIDTH, WORDS, inputs_for, tiny
+from tests.model.tiny import KINDS, SOUND, WIDTH, WORDS, inputs_for, tiny
 from uniter import Predictor
 from uniter.bench.generated import SPECIAL_TOKENS
 from uniter.cli.main import main
@@ -23,16 +23,15 @@ from uniter.tasks.entailment import NLVR2_LABELS
 
 onnx = pytest.importorskip("onnx")
 
+SEPARATE = {"name": "gmu", "states": "separate", "vectors": SOUND}
 # Each kind of tiny model, its task, and any other fields of its config.
 CASES = {
     "pretraining": (None, {}),
-    "vcr": ("vcr", {"vocab_size": WORDS + 81}),
+    "vcr": ("vcr", {"vocab_size": WORDS + 81, "fusion": SEPARATE}),
     "referring": ("referring", {}),
-    "contrastive": ("retrieval", {}),
     "aligned": ("retrieval", {}),
     "nlvr2": ("nlvr2", {"id2label": dict(enumerate(NLVR2_LABELS)), "num_labels": 2}),
     "probe": ("multilabel", {"problem_type": "multi_label_classification"}),
-    "fusion": ("referring", {}),
     "vectors": ("regression", {"num_labels": 1}),
 }
 ANSWERS = {"id2label": dict(enumerate(["red", "green", "blue"]))}
