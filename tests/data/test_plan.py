@@ -72,7 +72,7 @@ def test_mixture_follows_the_weights_and_counts_turns():
 )
 def test_cuts_cover_every_sequence_within_the_limit(sizes, ranks, tokens):
     usage = np.array([[length, length, 0, 1, targets] for length, targets in sizes])
-    limit = np.minimum(token_limit(tokens), [999, 999, 999, 7, 9])
+    limit = np.minimum(token_limit(tokens, 5), [999, 999, 999, 7, 9])
     bounds = cut(usage, ranks, limit)
     assert (bounds[0], bounds[-1], (len(bounds) - 1) % ranks) == (0, len(usage), 0)
     assert all((part.sum(0) <= limit).all() for part in np.split(usage, bounds[1:-1]))

@@ -70,7 +70,7 @@ def with_gradients(losses, model):
 
 def step_losses(model, step):
     packs = [model.pack_losses(pack) for pack in step.packs]
-    return {name: sum(pack[name] for pack in packs) / step.targets for name in step.weights}
+    return {name: sum(pack[name] for pack in packs) / step.targets[name] for name in step.weights}
 
 
 @pytest.mark.parametrize("objective", OBJECTIVES)

@@ -45,7 +45,7 @@ def ordinary_training(model, steps, settings):
             parameter.grad = torch.zeros_like(parameter)
         for pack in step.packs:
             losses = model.pack_losses(pack)
-            (sum(step.weights[name] * losses[name] for name in losses) / step.targets).backward()
+            sum(step.weights[k] * losses[k] / step.targets[k] for k in losses).backward()
         yield torch.nn.utils.clip_grad_norm_(parameters.values(), settings.max_grad_norm)
         optimizer.step()
 

@@ -1,15 +1,16 @@
 """Cutting a step into packs for all ranks, choosing how large packs are, and loading them.
 
-A step's `usage` is [examples, 5]: what each example takes of a pack's tokens, text, regions,
-sequences and targets. A `limit` is [5], what one pack holds of each.
+A step's `usage` is [examples, columns]: what each example takes of a pack's tokens, text, regions,
+sequences and each set of targets. A `limit` is [columns], what one pack holds of each.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from itertools import count, pairwise
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from uniter.batch import Capacity, PackedBatch, padded, starts_of
@@ -17,7 +18,7 @@ from uniter.data.plan import ROUND
 from uniter.data.sequences import Sequences, span
 from uniter.errors import UniterError
 
-TOKENS, TEXT, REGIONS, SEQUENCES, TARGETS = range(5)  # the columns of a usage or a limit
+TOKENS, TEXT, REGIONS, SEQUENCES, TARGETS = range(5)  # the first columns of a usage or a limit
 
 # Rows to spare in a pack, in standard deviations of what packs hold. A step that overflows is
 # still right, but takes one more pack on each rank.
@@ -41,11 +42,13 @@ class Targets:
     Attributes:
         rows, labels: [K] and [K, ...].
         real: [K], false for the padding that keeps K fixed.
+        shared: what all of the step's targets have in common, by name.
     """
 
     rows: Tensor
     labels: Tensor
     real: Tensor
+    shared: dict[str, Tensor] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,8 @@ class GlobalBatch:
         labels: [targets, ...], or the name of the store's array that holds the masked regions'.
         counts: [examples], the targets of each.
         is_per_example: whether each example always has one target.
+        shared: arrays of fixed shape that every pack gets, as `Targets.shared`.
+        others: the batches of losses that have other targets in the same sequences and examples.
     """
 
     sequences: Sequences
@@ -72,6 +77,8 @@ class GlobalBatch:
     labels: np.ndarray | str
     counts: np.ndarray
     is_per_example: bool = False
+    shared: Mapping[str, np.ndarray] = field(default_factory=dict)
+    others: Mapping[str, "GlobalBatch"] = field(default_factory=dict)
 
     @classmethod
     def per_example(cls, sequences: Sequences, labels: np.ndarray) -> Self:
@@ -96,7 +103,8 @@ class GlobalBatch:
         # A sequence of ready vectors alone has no tokens, but must count for something.
         sizes = [sequences.lengths.clip(min=1), sequences.text_lengths, sequences.region_counts]
         columns = [size.reshape(-1, self.group).sum(1) for size in sizes]
-        return np.stack([*columns, np.full_like(self.counts, self.group), self.counts], axis=1)
+        targets = [batch.counts for batch in (self, *self.others.values())]
+        return np.stack([*columns, np.full_like(self.counts, self.group), *targets], axis=1)
 
 
 @dataclass(frozen=True)
@@ -106,7 +114,8 @@ class Step:
     Attributes:
         source: the data set that the examples come from.
         weights: the weight of each loss.
-        examples, tokens, targets: counted over all ranks, without padding.
+        examples, tokens: counted over all ranks, without padding.
+        targets: what each loss's sum is divided by: its targets on all ranks.
         names: says what each sequence of the whole step is, for an error message.
         then: if set, there are no packs yet. It takes a `Runner` and makes the real step with the
             model's help, as in mining hard negatives.
@@ -117,7 +126,7 @@ class Step:
     weights: dict[str, float]
     examples: int = 0
     tokens: int = 0
-    targets: int = 0
+    targets: dict[str, int] = field(default_factory=dict)
     names: Callable[[], list[dict[str, Any]]] = list
     then: Callable[[Any], "Step"] | None = None
 
@@ -150,8 +159,11 @@ class Packer:
         (text, regions), (_, ranks, max_tokens) = longest, self.sharding
         first = batch_of_step(0)
         self.longest, self.is_per_example = longest, first.is_per_example
-        self.worst = worst = first.group * np.array([max(text + regions, 1), text, regions, 1, 0])
-        worst[TARGETS] = 1 if first.is_per_example else text + regions
+        targets = [text + regions] * (1 + len(first.others))
+        sizes = [max(text + regions, 1), text, regions, 1, *targets]
+        self.worst = worst = first.group * np.array(sizes)
+        if first.is_per_example:
+            worst[TARGETS] = 1
         if worst[TOKENS] > max_tokens:
             raise UniterError(
                 f"One example of {self.source} can have {worst[TOKENS]} tokens. "
@@ -170,7 +182,8 @@ class Packer:
         (rank, ranks, max_tokens), usage, limit = self.sharding, batch.usage, self.limit
         if limit is None:
             # Scoring keeps no activations, so one example may be larger than a training pack.
-            bounds = cut(usage, ranks, token_limit(max(max_tokens, usage[:, TOKENS].max())))
+            tokens = max(max_tokens, usage[:, TOKENS].max())
+            bounds = cut(usage, ranks, token_limit(tokens, usage.shape[1]))
         else:
             limit = np.maximum(limit, self.worst) if (usage > limit).any() else limit
             bounds = cut(usage, ranks, limit)
@@ -182,27 +195,43 @@ class Packer:
             self.weights,
             examples=len(batch.counts),
             tokens=int(usage[:, TOKENS].sum()),
-            targets=len(batch.rows),
+            targets={
+                name: max(len(batch.others.get(name, batch).rows), 1) for name in self.weights
+            },
             names=batch.sequences.names,
         )
 
     def _pack(self, batch: GlobalBatch, examples: slice, limit: np.ndarray | None) -> Pack:
         which = slice(examples.start * batch.group, examples.stop * batch.group)
-        sequences, target_span = batch.sequences.part(which), span(batch.counts, examples)
-        rows = batch.rows[target_span] - span(batch.sequences.lengths, which).start
+        sequences, first_row = (
+            batch.sequences.part(which),
+            span(batch.sequences.lengths, which).start,
+        )
+        sources = [batch, *batch.others.values()]
+        spans = [span(source.counts, examples) for source in sources]
         if limit is None:
-            sequences, size = sequences.for_scoring(), max(len(rows), 1)
+            sequences, sizes = sequences.for_scoring(), [max(s.stop - s.start, 1) for s in spans]
             capacity = Capacity.holding(sequences.text_lengths, sequences.region_counts)
             capacity = capacity._replace(sequences=max(capacity.sequences, batch.group))
         else:
-            *sizes, size = limit.tolist()
-            capacity = Capacity(*(max(length, 1) for length in (*sizes, *self.longest)))
-        if isinstance(batch.labels, str):
-            labels = sequences.read_masked(batch.labels, size)
-        else:
-            labels = padded(batch.labels[target_span], size)
-        targets = Targets(padded(rows, size), labels, padded(np.ones(len(rows), bool), size))
-        return Pack(sequences.read(capacity), dict.fromkeys(self.weights, targets))
+            sizes = limit[TARGETS:].tolist()
+            capacity = Capacity(*(max(n, 1) for n in (*limit[:TARGETS].tolist(), *self.longest)))
+
+        def load_targets(source: GlobalBatch, part: slice, size: int) -> Targets:
+            rows = source.rows[part] - first_row
+            if isinstance(source.labels, str):
+                labels = sequences.read_masked(source.labels, size)
+            else:
+                labels = padded(source.labels[part], size)
+            real = padded(np.ones(len(rows), bool), size)
+            shared = {name: torch.from_numpy(array) for name, array in source.shared.items()}
+            return Targets(padded(rows, size), labels, real, shared)
+
+        targets, *others = map(load_targets, sources, spans, sizes)
+        by_loss = dict.fromkeys(self.weights, targets) | dict(
+            zip(batch.others, others, strict=True)
+        )
+        return Pack(sequences.read(capacity), by_loss)
 
 
 def cut(usage: np.ndarray, ranks: int, limit: np.ndarray, min_packs: int = 1) -> np.ndarray:
@@ -221,9 +250,9 @@ def cut(usage: np.ndarray, ranks: int, limit: np.ndarray, min_packs: int = 1) ->
     return bounds
 
 
-def token_limit(tokens: int) -> np.ndarray:
+def token_limit(tokens: int, columns: int) -> np.ndarray:
     """Return a limit on the tokens alone."""
-    return np.array([tokens, *[np.inf] * 4])
+    return np.array([tokens, *[np.inf] * (columns - 1)])
 
 
 def fit_limit(
@@ -233,7 +262,7 @@ def fit_limit(
 
     `steps` holds the usage of each step of a sample.
     """
-    loose = token_limit(max_tokens)
+    loose = token_limit(max_tokens, steps[0].shape[1])
     packs = max((len(cut(usage, ranks, loose)) - 1) // ranks for usage in steps)
     fullest = np.array([_held(usage, cut(usage, ranks, loose, packs)).max(0) for usage in steps])
     needed = np.maximum(fullest.max(0), fullest.mean(0) + headroom * fullest.std(0))
@@ -241,5 +270,5 @@ def fit_limit(
 
 
 def _held(usage: np.ndarray, bounds: np.ndarray) -> np.ndarray:
-    """Return [packs, 5], what the packs between these bounds hold."""
+    """Return [packs, columns], what the packs between these bounds hold."""
     return np.diff(np.pad(usage.cumsum(0), [(1, 0), (0, 0)])[bounds], axis=0)

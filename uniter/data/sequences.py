@@ -28,6 +28,7 @@ class Sequences:
         images, image_types: [sequences, images of each]. Images are rows of the store.
         masked_regions: [regions], end to end.
         vector_owners: [sequences, vectors], the example that gives each of the corpus's vectors.
+        kept: [stored regions], false for those that the sequences leave out. None keeps all.
         is_scored: whether reading refuses values that are not finite. A training step need not
             pay for that, as its loss shows them.
     """
@@ -41,6 +42,7 @@ class Sequences:
     image_types: np.ndarray
     masked_regions: np.ndarray
     vector_owners: np.ndarray
+    kept: np.ndarray | None = None
     is_scored: bool = False
 
     @classmethod
@@ -65,8 +67,17 @@ class Sequences:
         return self.corpus.store
 
     @cached_property
+    def _image_counts(self) -> np.ndarray:
+        """Return [sequences, images of each], how many regions each image gives."""
+        counts = self.store.counts[self.images]
+        if self.kept is None:
+            return counts
+        ends = np.r_[0, self.kept.cumsum()][counts.cumsum()]
+        return np.diff(ends, prepend=0).reshape(counts.shape)
+
+    @cached_property
     def region_counts(self) -> np.ndarray:
-        return self.store.counts[self.images].sum(1)
+        return self._image_counts.sum(1)
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -80,6 +91,7 @@ class Sequences:
     def part(self, which: slice) -> Self:
         """Return a run of the sequences."""
         text = span(self.text_lengths, which)
+        stored = span(self.store.counts[self.images].sum(1), which)
         return replace(
             self,
             input_ids=self.input_ids[text],
@@ -90,7 +102,16 @@ class Sequences:
             image_types=self.image_types[which],
             masked_regions=self.masked_regions[span(self.region_counts, which)],
             vector_owners=self.vector_owners[which],
+            kept=None if self.kept is None else self.kept[stored],
         )
+
+    def thinned(self, share: float, rng: np.random.Generator) -> Self:
+        """Keep a random share of each image's regions, rounded up. None may be masked yet."""
+        counts = self.store.counts[self.images.ravel()]
+        owners, places = np.arange(len(counts)).repeat(counts), ranges(0 * counts, counts)
+        kept = np.empty(len(owners), bool)
+        kept[np.lexsort([rng.random(len(owners)), owners])] = places < share * counts[owners]
+        return replace(self, kept=kept, masked_regions=np.zeros(kept.sum(), bool))
 
     def for_scoring(self) -> Self:
         return replace(self, is_scored=True)
@@ -106,7 +127,7 @@ class Sequences:
     def read(self, capacity: Capacity) -> PackedBatch:
         """Read the features into one pack, padded to `capacity`."""
         text, regions = capacity.text, capacity.regions
-        region_types = self.image_types.ravel().repeat(self.store.counts[self.images.ravel()])
+        region_types = self.image_types.ravel().repeat(self._image_counts.ravel())
         return PackedBatch(
             Layout.of(self.text_lengths, self.region_counts, capacity),
             input_ids=padded(self.input_ids, text),
@@ -124,7 +145,7 @@ class Sequences:
 
     def read_masked(self, name: str, rows: int) -> Tensor:
         """Return [rows, ...]: the store's array `name` for the masked regions, then zeros."""
-        counts, views = self.store.counts[self.images.ravel()], self.views(name)
+        counts, views = self._image_counts.ravel(), self.views(name)
         owners = np.arange(len(counts)).repeat(counts)[self.masked_regions].tolist()
         places = ranges(np.zeros_like(counts), counts)[self.masked_regions].tolist()
         parts = [views[owner][i : i + 1] for owner, i in zip(owners, places, strict=True)]
@@ -144,7 +165,10 @@ class Sequences:
                         "`uniter check STORE` finds all such images."
                     )
                 is_checked[images[i]] = True
-        return views
+        if self.kept is None:
+            return views
+        ends = self.store.counts[images].cumsum().tolist()
+        return [v[self.kept[end - len(v) : end]] for v, end in zip(views, ends, strict=True)]
 
     def _join(self, name: str, parts: list[np.ndarray], rows: int) -> Tensor:
         """Return parts of the store's array `name` end to end, then zeros up to `rows` rows."""

@@ -100,6 +100,15 @@ class TextEncoder:
         ids = [i for word, i in vocabulary.items() if not re.match(r"\[unused\d", word)]
         return np.setdiff1d(ids, self.tokenizer.all_special_ids)
 
+    @cached_property
+    def continues_word(self) -> np.ndarray:
+        """Return [vocabulary], true for the wordpieces that go on with the word before them."""
+        tokens = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
+        if isinstance(model := self._backend.model, models.WordPiece):
+            return np.char.startswith(tokens, model.continuing_subword_prefix)
+        # The others mark the piece after a space instead. Punctuation stands alone, as in BERT.
+        return np.array([bool(re.match(r"(?!Ġ)[^\W_]", token)) for token in tokens])
+
     def word(self, token: int) -> str:
         """Return a token as text, without the sign that some tokenizers put for a space."""
         return self._backend.decode([token]).strip() or str(self._backend.id_to_token(token))

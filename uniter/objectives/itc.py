@@ -3,14 +3,48 @@
 UNITER has no such objective. It makes search cheap, since an image is embedded once for all texts.
 """
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from uniter.batch import Layout, PackedBatch
+from uniter.data.packing import Targets
 from uniter.model.config import UniterConfig
+from uniter.objectives.base import Objective
 
 WIDTH = 256
 TEMPERATURE = 0.07
+
+
+class ImageTextContrast(Objective):
+    """Contrasts a caption's mean word embedding with its image's mean region embedding.
+
+    Before the transformer neither side has seen the other, so this needs no pass of its own. It
+    puts words and regions in one space early on, where ITM alone takes long to find the link.
+
+    It trains only in one pass, where a target is a group of G sequences. Its labels [G, 2] are the
+    sequence that shows each caption's true image, and a number that is equal for copies of that.
+    """
+
+    head = None
+    reads_embeddings = reads_all_states = True
+
+    def predict(self, model: Any, states: Tensor, layout: Layout) -> Tensor:
+        """Return the unit vectors [sequences, 2, H] of each text and of the image shown with it."""
+        sides = layout.text(states), layout.regions(states)
+        sums = [(values * is_real[..., None]).sum(1).float() for values, is_real in sides]
+        return F.normalize(torch.stack(sums, 1), dim=2, eps=1e-4)
+
+    def loss(self, predictions: Tensor, labels: Tensor) -> Tensor:
+        texts, shown = predictions.unflatten(0, labels.shape[:2]).unbind(2)
+        images = shown.take_along_dim(labels[..., :1], 1)
+        return loss(torch.stack([texts, images], 2), labels[..., 1]).mean(1)
+
+    def outcomes(self, predictions: Tensor, targets: Targets, batch: PackedBatch) -> Tensor:
+        """Return the vectors [groups, G, 2, H], by which hard negatives are drawn."""
+        return predictions.unflatten(0, targets.labels.shape[:2])
 
 
 class ItcHead(nn.Module):

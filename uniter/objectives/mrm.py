@@ -16,18 +16,17 @@ from uniter.model.config import UniterConfig
 from uniter.model.layers import mlp
 from uniter.objectives.base import Objective
 
-MASK_PROBABILITY = 0.15
-
 
 class MaskedRegionModelling(Objective):
     """The base of objectives that mask regions, and predict the store's array `labels` for them."""
 
+    masks = "regions"
     labels: str
 
     def make_targets(
         self, sequences: Sequences, text: Text, is_match: np.ndarray, rng: np.random.Generator
     ) -> GlobalBatch:
-        chosen = mask_regions(sequences.region_counts, rng)
+        chosen = mask_regions(sequences.region_counts, self.masking.regions, rng)
         masked, (_, region_rows) = replace(sequences, masked_regions=chosen), sequences.rows
         return GlobalBatch.per_token(masked, region_rows[chosen], self.labels)
 
@@ -78,10 +77,10 @@ class RegionClassificationKl(RegionClassification):
         return F.kl_div(log_probabilities, labels.to(predictions.dtype), reduction="none").mean(1)
 
 
-def mask_regions(counts: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+def mask_regions(counts: np.ndarray, rate: float, rng: np.random.Generator) -> np.ndarray:
     """Choose among the regions of images laid end to end, at least one in each image."""
     starts = starts_of(counts)
-    chosen = rng.random(counts.sum()) < MASK_PROBABILITY
+    chosen = rng.random(counts.sum()) < rate
     has_none = ~np.logical_or.reduceat(chosen, starts)
     chosen[starts[has_none] + rng.integers(counts[has_none])] = True
     return chosen

@@ -1,7 +1,7 @@
 """Pretraining: the task, and its plan of steps that mix data sets and objectives."""
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,9 +18,10 @@ from uniter.data.plan import Mixture, Pairs, PairStream
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
-from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES
+from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES, Masking
 from uniter.tasks import vcr
 from uniter.tasks.finetuning.predictions import ranked
+from uniter.tasks.one_pass import OnePassSource
 from uniter.tasks.pretraining_model import NOT_MASKED, UniterForPreTraining
 from uniter.tasks.task import (
     SWEEP_SEQUENCES,
@@ -62,7 +63,6 @@ class Pretraining(Task):
             name
             for name, objective in OBJECTIVES.items()
             if name in (*PAPER_OBJECTIVES, *self.settings.objectives)
-            and not objective.host
             and (has_soft_labels or not objective.needs_soft_labels)
         ]
         corpus = self.as_captions(self.corpus)
@@ -118,16 +118,26 @@ PRETRAINING_FORMATS: dict[str, type[Pretraining]] = {"captions": Pretraining, "v
 
 @dataclass(frozen=True)
 class MixedData:
-    """One data set of a run. `mix` weighs its objectives, against other data sets' too."""
+    """One data set of a run.
+
+    Attributes:
+        objectives: those that it trains.
+        key: where the config gives their weights.
+    """
 
     name: str
     train: Corpus
     validation: Corpus | None
-    mix: Mapping[str, float]
+    objectives: list[str]
+    key: str
 
-    @property
-    def objectives(self) -> list[str]:
-        return [name for name in OBJECTIVES if self.mix.get(name)]
+    def __post_init__(self) -> None:
+        for name in self.objectives:
+            if OBJECTIVES[name].needs_soft_labels and not self.train.store.manifest.num_classes:
+                raise UniterError(
+                    f"{self.train.store} has no soft labels, which {name} needs. "
+                    f"Set {self.key}.{name}=0."
+                )
 
 
 class Source:
@@ -136,8 +146,11 @@ class Source:
     Args:
         data_set: the corpus's name in the config.
         weights: the weights of any losses that should not have their objective's.
+        masking: by default the paper's.
         wrong_images: whether to show every caption with a wrong image.
     """
+
+    examples_per_step: int  # of training
 
     def __init__(
         self,
@@ -147,14 +160,11 @@ class Source:
         sharding: Sharding,
         seed: list[int],
         weights: Mapping[str, float] | None = None,
+        masking: Masking | None = None,
         wrong_images: bool = False,
     ) -> None:
-        self.corpus, self.name, self.objective = corpus, name, OBJECTIVES[name]
-        if self.objective.needs_soft_labels and not corpus.store.manifest.num_classes:
-            raise UniterError(
-                f"{corpus.store} has no soft labels, which {name} needs. "
-                f"Set data.{data_set}.mix.{name}=0."
-            )
+        self.corpus, self.name = corpus, name
+        self.objective = OBJECTIVES[name].with_masking(masking or Masking())
         self.seed = [*seed, zlib.crc32(name.encode())]
         self.stream = PairStream(corpus, 1 if wrong_images else self.objective.mismatch, self.seed)
         self._suffix = "_wrong_image" if wrong_images else ""
@@ -165,6 +175,10 @@ class Source:
     def step(self, turn: int, size: int) -> GlobalBatch:
         """Return this source's step number `turn`, of `size` examples."""
         return self.global_batch(self.stream.step(turn, size), turn)
+
+    def load(self, turn: int) -> Step:
+        """Return this rank's part of a training step."""
+        return self.packer.load(self.step(turn, self.examples_per_step))
 
     def global_batch(self, pairs: Pairs, number: int) -> GlobalBatch:
         """Mask the pairs as the objective asks. `number` seeds the masks."""
@@ -193,59 +207,71 @@ def validation_sources(
 ) -> Iterator[Source]:
     """Yield the passes that score these objectives, with the same masks for any run or model."""
     for name in objectives:
+        if not OBJECTIVES[name].has_own_steps:
+            continue
         yield Source(data_set, corpus, name, sharding, seed=[0])
         if OBJECTIVES[name].is_scored_with_wrong_images:
             yield Source(data_set, corpus, name, sharding, seed=[0], wrong_images=True)
 
 
-def _fix_shapes(sources: list[Source], examples_per_step: int) -> None:
-    """Give all their packs as many tokens and sequences, so that they share compiled blocks."""
+def mixed_sources(
+    data_set: MixedData,
+    masking: Masking,
+    sharding: Sharding,
+    seed: list[int],
+    examples_per_step: int,
+    weights: Mapping[str, float],
+) -> list[Source]:
+    """Return a source for each objective, with packs so alike that they share compiled blocks."""
+    sources = [
+        Source(data_set.name, data_set.train, name, sharding, seed, weights, masking)
+        for name in data_set.objectives
+    ]
     limits = [
         s.packer.fix_shapes(partial(s.step, size=examples_per_step), s.corpus.longest())
         for s in sources
     ]
     largest = np.max(limits, axis=0)
     for source, limit in zip(sources, limits, strict=True):
+        source.examples_per_step = examples_per_step
         limit[[TOKENS, SEQUENCES]] = largest[[TOKENS, SEQUENCES]]
         if source.packer.is_per_example:
             limit[TARGETS] = limit[SEQUENCES]
+    return sources
 
 
 class PretrainingPlan:
-    """The `TrainingPlan` of pretraining. `scoring` is the sharding of validation."""
+    """The `TrainingPlan` of pretraining, in which each step draws one source by its weight.
+
+    Args:
+        sources_of: given a data set and its seed, returns its sources with their weights.
+        scoring: the sharding of validation.
+    """
 
     def __init__(
         self,
         data: list[MixedData],
-        sharding: Sharding,
+        sources_of: Callable[[MixedData, list[int]], Mapping[Any, float]],
         scoring: Sharding,
         steps: int,
-        examples_per_step: int,
         seed: int,
-        weights: Mapping[str, float] | None = None,
     ) -> None:
         self.data = data
-        self.sources: list[Source] = []
         self._validations: list[Source] = []
-        self._examples_per_step = examples_per_step
-        ratios = []
+        weights: dict[Source | OnePassSource, float] = {}
         for data_set in sorted(data, key=lambda data_set: data_set.name):
-            name, objectives = data_set.name, data_set.objectives
-            seeds = [seed, zlib.crc32(name.encode())]
-            sources = [
-                Source(name, data_set.train, o, sharding, seeds, weights) for o in objectives
-            ]
-            _fix_shapes(sources, examples_per_step)
-            self.sources += sources
-            ratios += [data_set.mix[objective] for objective in objectives]
+            name = data_set.name
+            weights |= sources_of(data_set, [seed, zlib.crc32(name.encode())])
             if held_out := data_set.validation:
-                self._validations += validation_sources(name, held_out, objectives, scoring)
-        self._mixture = Mixture(ratios, steps, [seed])
+                self._validations += validation_sources(
+                    name, held_out, data_set.objectives, scoring
+                )
+        self.sources = list(weights)
+        self._mixture = Mixture(list(weights.values()), steps, [seed])
 
     def step(self, number: int) -> Step:
         index, turn = self._mixture[number]
-        source = self.sources[index]
-        return source.packer.load(source.step(turn, self._examples_per_step))
+        return self.sources[index].load(turn)
 
     def steps_on(self, data_set: MixedData) -> int:
         """Return how many of the run's steps draw their examples from this data set."""

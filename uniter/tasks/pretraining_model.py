@@ -47,8 +47,8 @@ class UniterForPreTraining(UniterPreTrainedModel):
     """The encoder with a head for each objective, named as in the original's checkpoints.
 
     Attributes:
-        objectives: the paper's, and those of `config.task["objectives"]` that this program has.
-            The head of one that it lacks is reported as unused.
+        objectives: the paper's, those without a head, and those of `config.task["objectives"]`
+            that this program has. The head of one that it lacks is reported as unused.
     """
 
     is_contrastive = False
@@ -62,7 +62,7 @@ class UniterForPreTraining(UniterPreTrainedModel):
         super().__init__(config)
         self.uniter = UniterModel(config)
         names = {*PAPER_OBJECTIVES, *(config.task or {}).get("objectives", ())}
-        self.objectives = {name: OBJECTIVES[name] for name in OBJECTIVES if name in names}
+        self.objectives = {k: v for k, v in OBJECTIVES.items() if k in names or not v.head}
         for objective in self.objectives.values():
             if objective.head and objective.head not in self._modules:
                 self.add_module(objective.head, objective.build_head(config))
@@ -126,14 +126,15 @@ class UniterForPreTraining(UniterPreTrainedModel):
             del targets["mrfr"]
             if soft_labels is not None:
                 raise UniterError("soft_labels need masked_regions, to say which are predicted.")
-        pack = Pack(inputs.batch, targets)
-        states = self.uniter.encode(pack.batch)
+        states = self.uniter.encode(inputs.batch)
         encoded = self.uniter.unpack(states, inputs)
-        logits = self._predict_from(states, pack)
-        losses = {
-            name: total / max(len(targets[name].rows), 1)
-            for name, total in self._summed_losses(logits, targets).items()
-        }
+        logits, losses = {}, {}
+        for name, target in targets.items():
+            objective = self.objectives[name]
+            rows = states if objective.reads_all_states else states.index_select(0, target.rows)
+            logits[name] = objective.predict(self, rows, inputs.batch.layout).float()
+            total = objective.loss(logits[name], target.labels).sum()
+            losses[name] = total / max(len(target.rows), 1)
         weighted = [loss * self.objectives[name].weight for name, loss in losses.items()]
         logits.setdefault("itm", self.get_submodule("itm_output")(encoded.pooler_output).float())
         total = torch.stack(weighted).sum() if weighted else None
@@ -144,40 +145,35 @@ class UniterForPreTraining(UniterPreTrainedModel):
         return self(**inputs).logits["itm"][:, 1]
 
     def pack_losses(self, pack: Pack) -> dict[str, Tensor]:
-        return self._summed_losses(self._predict(pack), pack.targets)
+        losses = {}
+        for name, states in self._states(pack).items():
+            objective, targets = self.objectives[name], pack.targets[name]
+            loss = objective.training_loss(self, states, targets, pack.batch.layout)
+            losses[name] = (loss * targets.real).sum()
+        return losses
 
     def pack_outputs(self, pack: Pack) -> dict[str, Tensor]:
         outputs = {}
-        for name, predictions in self._predict(pack).items():
+        for name, states in self._states(pack).items():
             objective, targets = self.objectives[name], pack.targets[name]
+            predictions = objective.predict(self, states, pack.batch.layout).float()
             outcomes = objective.outcomes(predictions, targets, pack.batch)
             outputs[f"{name}/outcomes"] = outcomes[targets.real]
             outputs[f"{name}/loss"] = objective.loss(predictions, targets.labels)[targets.real]
         return outputs
 
-    def _predict(self, pack: Pack) -> dict[str, Tensor]:
-        (name, targets), *others = pack.targets.items()
-        if others or self.objectives[name].reads_all_states:
-            return self._predict_from(self.uniter.encode(pack.batch), pack)
-        # The last layer then finishes only the rows that the head reads.
-        states = self.uniter.encode(pack.batch, targets.rows)
-        return {name: self.objectives[name].predict(self, states, pack.batch.layout).float()}
-
-    def _predict_from(self, states: Tensor, pack: Pack) -> dict[str, Tensor]:
-        predictions = {}
-        for name, targets in pack.targets.items():
-            objective = self.objectives[name]
-            rows = states if objective.reads_all_states else states.index_select(0, targets.rows)
-            predictions[name] = objective.predict(self, rows, pack.batch.layout).float()
-        return predictions
-
-    def _summed_losses(
-        self, predictions: dict[str, Tensor], targets: dict[str, Targets]
-    ) -> dict[str, Tensor]:
-        return {
-            name: (self.objectives[name].loss(predictions[name], target.labels) * target.real).sum()
-            for name, target in targets.items()
-        }
+    def _states(self, pack: Pack) -> dict[str, Tensor]:
+        """Encode the pack once, and return what each objective's `predict` takes of it."""
+        embeddings, layout = self.uniter.embed(pack.batch), pack.batch.layout
+        states = {k: embeddings for k in pack.targets if self.objectives[k].reads_embeddings}
+        rows = {name: targets.rows for name, targets in pack.targets.items() if name not in states}
+        if readers := [name for name in rows if self.objectives[name].reads_all_states]:
+            final = self.uniter.encoder(embeddings, layout)
+            states |= {k: final if k in readers else final.index_select(0, rows[k]) for k in rows}
+        elif rows:  # The last layer then finishes only the rows that the heads read.
+            final = self.uniter.encoder(embeddings, layout, torch.cat(list(rows.values())))
+            states |= zip(rows, final.split(list(map(len, rows.values()))), strict=True)
+        return states
 
 
 def _padded_targets(

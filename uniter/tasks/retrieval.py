@@ -126,6 +126,7 @@ class Retrieval(DownstreamTask):
                 ranking,
                 packs=contrast.packs + ranking.packs,
                 weights=contrast.weights | ranking.weights,
+                targets=dict.fromkeys(contrast.weights, len(examples)) | ranking.targets,
                 tokens=contrast.tokens + ranking.tokens,
             )
 

@@ -21,16 +21,18 @@ from pydantic import (
 from uniter.config import Location, Probability, Section
 from uniter.errors import UniterError
 from uniter.loading import ModelSettings
-from uniter.objectives import OBJECTIVES
+from uniter.objectives import OBJECTIVES, Masking
 from uniter.ops.devices import Precision
 from uniter.tasks.finetuning.fusion_head import FusionSettings
 from uniter.tasks.finetuning.task import DownstreamTask
+from uniter.tasks.one_pass import MASKED_WORDS, OnePassSettings
 from uniter.tasks.pretraining import PRETRAINING_FORMATS, Pretraining
 from uniter.tasks.registry import TASKS, task_settings
 from uniter.tasks.task import Task, TaskSettings
 
 TOKENS_PER_PACK = 24_576
 MAX_STEPS = 100_000_000
+PAPER_MIX = {"itm": 2.0, "mlm": 2.0, "mrfr": 1.0, "mrc_kl": 1.0}
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
 OneOrMore = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
@@ -64,20 +66,21 @@ class DataSettings(Section):
 class MixedDataSettings(DataSettings):
     features: Annotated[list[Location], OneOrMore, Field(min_length=1)]
     format: Literal["captions", "vcr"] = "captions"
-    mix: dict[str, NonNegativeFloat] = {"itm": 2, "mlm": 2, "mrfr": 1, "mrc_kl": 1}
+    share: PositiveFloat = 1.0
+    mix: dict[str, NonNegativeFloat] | None = None
 
     @model_validator(mode="after")
     def _trains_something(self) -> Self:
-        known = [name for name, objective in OBJECTIVES.items() if not objective.host]
-        if unknown := [name for name in self.mix if name not in known]:
+        known = [name for name, objective in OBJECTIVES.items() if objective.has_own_steps]
+        if unknown := [name for name in self.mix or () if name not in known]:
             raise ValueError(f"mix has no objective {unknown[0]!r}. Use {', '.join(known)}.")
-        if not any(self.mix.values()):
+        if self.mix is not None and not any(self.mix.values()):
             raise ValueError("mix gives no objective a weight above 0.")
         return self
 
     @property
     def weight(self) -> float:
-        return sum(self.mix.values())
+        return self.share * (sum(self.mix.values()) if self.mix else 1)
 
 
 class TrainConfig(Section):
@@ -159,10 +162,41 @@ class TrainConfig(Section):
 
 
 class PretrainConfig(TrainConfig):
+    """A pretraining run: in one pass or, if it names a `mix` or `wra_weight`, as in the paper.
+
+    Validation fills in the settings of that recipe, and leaves those of the other None.
+    """
+
     kind = "pretrain"
 
     data: Annotated[dict[str, MixedDataSettings], Field(min_length=1)]
-    wra_weight: NonNegativeFloat = OBJECTIVES["wra"].weight
+    masking: Masking = Masking()
+    one_pass: OnePassSettings | None = None
+    wra_weight: NonNegativeFloat | None = None
+
+    @model_validator(mode="after")
+    def _one_recipe(self) -> Self:
+        if self.wra_weight is None and not any(data.mix for data in self.data.values()):
+            if self.examples_per_step < 2:
+                raise ValueError("examples_per_step must be 2 or more, unless a mix is named.")
+            self.one_pass = self.one_pass or OnePassSettings()
+            self.masking = Masking(
+                **{"words": MASKED_WORDS} | self.masking.model_dump(exclude_unset=True)
+            )
+        elif self.one_pass:
+            raise ValueError(
+                "one_pass cannot go with a mix or wra_weight, which train one objective a step. "
+                "Remove one or the other."
+            )
+        else:
+            self.wra_weight = (
+                OBJECTIVES["wra"].weight if self.wra_weight is None else self.wra_weight
+            )
+            self.data = {
+                name: data.model_copy(update={"mix": data.mix or dict(PAPER_MIX)})
+                for name, data in self.data.items()
+            }
+        return self
 
     @property
     def data_by_name(self) -> Mapping[str, DataSettings]:

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from uniter.config import find_config
 from uniter.errors import UniterError
-from uniter.train.config import MixedDataSettings, TrainConfig
+from uniter.train.config import PAPER_MIX, TrainConfig
 
 logger = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ def _apply(override: str, values: dict[str, Any]) -> None:
         raise UniterError(f"{override!r} is not an override. Write it as key=value.")
     *sections, last = key.split(".")
     for section in sections:
-        # Changing one ratio of the default mix must keep the others.
-        fresh = dict(MixedDataSettings.model_fields["mix"].default) if section == "mix" else {}
+        # Changing one ratio of the paper's mix must keep the others.
+        fresh = dict(PAPER_MIX) if section == "mix" else {}
         inner = values.get(section) or fresh
         if section == "task" and isinstance(inner, str):
             inner = {"name": inner}

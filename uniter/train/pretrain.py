@@ -1,25 +1,37 @@
 """Builds and trains the pretraining run that a config describes."""
 
+import logging
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from uniter.data.packing import Sharding
 from uniter.loading import ModelParts
-from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES
-from uniter.tasks.pretraining import MixedData, PretrainingPlan
+from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES, Masking
+from uniter.tasks.one_pass import MASKED_WORDS, OnePassSettings, OnePassSource
+from uniter.tasks.pretraining import MixedData, PretrainingPlan, mixed_sources
 from uniter.train.config import PretrainConfig
 from uniter.train.engine import World
 from uniter.train.evaluate import scoring_sharding
 from uniter.train.log import Callback
 from uniter.train.lora import add_lora
+from uniter.train.output import Output
 from uniter.train.run import Run, RunInputs, run_to_end
+
+logger = logging.getLogger(__name__)
+
+UNEVEN_GROUPS = (
+    "A step's %d groups do not divide among %d ranks, so some ranks wait. "
+    "Change examples_per_step or one_pass.group."
+)
 
 
 def pretrain(config: PretrainConfig, callback: Callback | None = None) -> Path:
     """Start or resume a run, and return the folder of its model. See `finetune` for `callback`."""
-    return run_to_end(config, build_pretraining, callback)
+    return run_to_end(_with_recorded_mix(config), build_pretraining, callback)
 
 
 def build_pretraining(
@@ -34,7 +46,10 @@ def build_pretraining(
         training = inputs.training_corpus(name, parts.checkpoint.config)
         validation = inputs.validation_corpus(name, parts.checkpoint.config)
         validation = validation and as_captions(validation)
-        data.append(MixedData(name, as_captions(training), validation, settings.mix))
+        weights = config.one_pass.weights if config.one_pass else settings.mix or {}
+        objectives = [objective for objective in OBJECTIVES if weights.get(objective)]
+        key = "one_pass.weights" if config.one_pass else f"data.{name}.mix"
+        data.append(MixedData(name, as_captions(training), validation, objectives, key))
 
     stores = [store for table in inputs.tables.values() for store in table.store.stores]
     model = _with_heads(parts, data).build(stores)
@@ -42,14 +57,38 @@ def build_pretraining(
     inputs.preflight({data_set.name: data_set.train for data_set in data})
     plan = PretrainingPlan(
         data,
-        Sharding(world.rank, world.size, config.tokens_per_pack),
+        partial(_sources, config, world, model.config.vocab_size),
         scoring_sharding(world, config.tokens_per_pack),
         config.with_steps(sum(len(data_set.train) for data_set in data)).steps,
-        config.examples_per_step,
         config.seed,
-        weights={"wra": config.wra_weight},
     )
     return Run(model, parts.tokenizer, plan)
+
+
+def _sources(
+    config: PretrainConfig, world: World, vocab_size: int, data_set: MixedData, seed: list[int]
+) -> dict[Any, float]:
+    """Return what makes a data set's steps, with how often each is drawn."""
+    settings, size = config.data[data_set.name], config.examples_per_step
+    common = config.masking, Sharding(world.rank, world.size, config.tokens_per_pack), seed, size
+    if one_pass := config.one_pass:
+        if (groups := size // one_pass.group_size(size)) % world.size:
+            logger.warning(UNEVEN_GROUPS, groups, world.size)
+        source = OnePassSource(data_set.name, data_set.train, one_pass, *common, vocab_size)
+        return {source: settings.share}
+    mix, weights = settings.mix or {}, {"wra": config.wra_weight or 0}
+    return {s: settings.share * mix[s.name] for s in mixed_sources(data_set, *common, weights)}
+
+
+def _with_recorded_mix(config: PretrainConfig) -> PretrainConfig:
+    """Give a run from before there was `one_pass` the paper's mix, which was the default then."""
+    output = Output(config)
+    recorded = output.read_record().get("config") if output.has_weights() else None
+    if not recorded or "one_pass" in recorded or config.one_pass != OnePassSettings():
+        return config
+    masking = Masking() if config.masking == Masking(words=MASKED_WORDS) else config.masking
+    paper = {"one_pass": None, "wra_weight": OBJECTIVES["wra"].weight, "masking": masking}
+    return PretrainConfig.model_validate(dict(config) | paper | {"steps": config.steps or None})
 
 
 def _with_heads(parts: ModelParts, data: list[MixedData]) -> ModelParts:
@@ -57,6 +96,6 @@ def _with_heads(parts: ModelParts, data: list[MixedData]) -> ModelParts:
     trained = {name for data_set in data for name in data_set.objectives}
     trained |= {name for name, objective in OBJECTIVES.items() if objective.host in trained}
     trained |= set((parts.checkpoint.config.task or {}).get("objectives", ())) & set(OBJECTIVES)
-    extra = sorted(trained - set(PAPER_OBJECTIVES))
+    extra = sorted(name for name in trained - set(PAPER_OBJECTIVES) if OBJECTIVES[name].head)
     task = {"objectives": extra} if extra else None
     return replace(parts, checkpoint=parts.checkpoint.with_fields(task=task, fusion=None))

@@ -37,6 +37,11 @@ class StoreUnion:
     def sizes(self) -> np.ndarray:
         return np.concatenate([store.sizes for store in self.stores])
 
+    @cached_property
+    def identities(self) -> np.ndarray:
+        """Return [images], equal for copies of one photo."""
+        return np.concatenate([store.identities for store in self.stores])
+
     def key(self, row: int) -> str:
         owner = int(self.starts.searchsorted(row, side="right")) - 1
         return self.stores[owner].keys[row - int(self.starts[owner])].as_py()

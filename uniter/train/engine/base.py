@@ -46,7 +46,7 @@ class MicroStep:
     pack: Pack
     weights: dict[str, float]  # of each loss
     # These two are tensors, so that a CUDA graph sees them change.
-    targets: Tensor  # their number in the whole step
+    targets: Tensors  # their number in the whole step, for each loss
     loss_scale: Tensor
     first: bool
     stage: int
@@ -117,7 +117,7 @@ class Engine(ABC):
             group["lr"] = learning_rate * options.rate_multiplier if options.stage == stage else 0.0
         means: Tensors = {}
         scale = self._begin_step()
-        targets = torch.full_like(scale, step.targets)
+        targets = {name: torch.full_like(scale, count) for name, count in step.targets.items()}
         for number, pack in enumerate(step.packs):
             first, last = number == 0, number == len(step.packs) - 1
             micro = MicroStep(pack, step.weights, targets, scale, first, stage, last)
@@ -161,7 +161,8 @@ class Engine(ABC):
 
     def _micro_step(self, micro: MicroStep) -> Tensors:
         """Accumulate a pack's gradients and return its losses, without waiting for the device."""
-        losses = {k: v / micro.targets for k, v in self._call("pack_losses", micro.pack).items()}
+        sums = self._call("pack_losses", micro.pack)
+        losses = {name: total / micro.targets[name] for name, total in sums.items()}
         loss = torch.stack([micro.weights[name] * losses[name] for name in losses]).sum()
         # An infinite loss can have a finite gradient, and engines look only at the gradient.
         self._backward(loss * (loss.detach() * 0 + 1), micro)
