@@ -6,6 +6,7 @@ import pkgutil
 import sys
 from contextlib import redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from uniter.cli.process import tune_process
@@ -50,8 +51,30 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     benchmark("fusion", "fusions, beside their direct formulas", _show_fusion, repeats=15)
     about = "every command and Python call, on a small and a large input"
     benchmark("commands", about, _show_commands)
+    _add_learn_options(
+        benchmark("learn", "scores against time, beside the paper's recipe", _show_learn)
+    )
     add = benchmark("scale", "start-up and memory at the paper's corpus size", _show_scale)
     add("--fraction", type=float, default=1.0, help="of that size (default: 1)")
+
+
+def _add_learn_options(add: Any) -> None:
+    add = partial(add, default=argparse.SUPPRESS)  # `learn.Options` has the defaults
+    add("--examples", type=Path, help="a table of captions (default: generated scenes)")
+    add("--features", type=Path, help="their feature store")
+    add("--split", help="on which the final models are scored (default: val)")
+    add("--model", choices=["tiny", "base", "large"], help="default: tiny")
+    add(
+        "--steps", type=positive, help="of the paper's recipe (default: 2400); ours takes a quarter"
+    )
+    add("--seeds", type=positive, help="runs of each recipe (default: 1)")
+    add("--equal-time", action="store_true", help="also train ours for as long as the paper's")
+    add("--recall-images", type=positive, help="how many are ranked (default: 200)")
+    add("--out", type=Path, help="a folder that keeps the runs, and from which a repeat resumes")
+    add("--plot", type=Path, help="default: learn.png")
+    for recipe in "paper", "default":
+        add(f"--{recipe}", metavar="key=value", action="append", help="a setting of that recipe")
+    add("overrides", metavar="key=value", nargs="*", help="settings of both")
 
 
 def positive(text: str) -> int:
@@ -82,6 +105,11 @@ def _measure(arguments: argparse.Namespace) -> dict[str, Any]:
         return bench(Options(*(getattr(arguments, field) for field in Options._fields)))
     if name == "predict":
         return bench(arguments.model, arguments.repeats)
+    if name == "learn":
+        from uniter.bench import learn
+
+        given = vars(arguments).items()
+        return bench(learn.Options(**{k: v for k, v in given if k in learn.Options._fields}))
     if name == "scale":
         return bench(arguments.fraction, partial(tune_process, runs_networks=True))
     return bench(arguments.repeats) if "repeats" in arguments else bench()
@@ -115,6 +143,16 @@ def _show_predict(result: dict[str, Any]) -> None:
     for size, speedups in result["speedups"].items():
         name = max(speedups, key=speedups.get)
         print(f"In batches of {size}, {name} runs at {speedups[name]:.2f}x the fastest baseline")
+
+
+def _show_learn(result: dict[str, Any]) -> None:
+    rows = {
+        name: {"seconds": f"{seconds:,.0f}"}
+        | {k: f"{v:.3f}" for k, v in result["scores"][name].items()}
+        for name, seconds in result["seconds"].items()
+    }
+    print(markdown_table("recipe", rows, str))
+    print(f"The plot is {result['plot']}")
 
 
 def _show_kernels(result: dict[str, Any]) -> None:
