@@ -1,12 +1,14 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from transformers import AutoTokenizer
 
 from uniter.batch import starts_of
 from uniter.data.corpus import Text
 from uniter.data.tokens import TextEncoder
+from uniter.objectives import Masking
 from uniter.objectives.mlm import mask_words
 from uniter.objectives.mrm import mask_regions
 
@@ -18,7 +20,7 @@ def masked(texts):
     text = Text(
         None, texts.ravel(), 0 * texts.ravel(), lengths, starts_of(lengths) + 1, lengths - 2
     )
-    return mask_words(text, VOCABULARY, np.random.default_rng(0))
+    return mask_words(text, VOCABULARY, Masking(), np.random.default_rng(0))
 
 
 def test_words_are_masked_at_berts_rates():
@@ -41,7 +43,7 @@ def test_a_text_that_chance_spares_has_its_first_word_masked():
 
 def test_every_image_has_a_masked_region_and_no_place_is_favoured():
     counts = np.tile([4, 1], 5000)
-    chosen = mask_regions(counts, np.random.default_rng(0))
+    chosen = mask_regions(counts, 0.15, np.random.default_rng(0))
     assert np.logical_or.reduceat(chosen, starts_of(counts)).all()
     rate = 0.15 + 0.85**4 / 4
     assert chosen.reshape(-1, 5).mean(0) == pytest.approx([rate] * 4 + [1], abs=0.02)
@@ -52,3 +54,20 @@ def test_the_vocabulary_is_the_originals():
     vocabulary = TextEncoder(AutoTokenizer.from_pretrained("google-bert/bert-base-cased"))
     assert (vocabulary.cls, vocabulary.sep, vocabulary.mask) == (101, 102, 103)
     assert np.array_equal(vocabulary.words, np.arange(106, 28996))
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["google-bert/bert-base-cased", "FacebookAI/roberta-base"])
+def test_whole_words_are_masked_together_at_the_given_rate(name):
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    encoder, sentence = TextEncoder(tokenizer), "Unicycling snowboarders, photobombing a dachshund."
+    ids = np.array([encoder.cls, *encoder.encode(pa.array([sentence]))[0].as_py(), encoder.sep])
+    lengths = np.full(4000, len(ids))
+    text = Text(None, np.tile(ids, 4000), None, lengths, starts_of(lengths) + 1, lengths - 2)
+    masking = Masking(words=0.5, whole_words=True)
+    chosen = mask_words(text, encoder, masking, np.random.default_rng(0))[1].reshape(4000, -1)
+    words = np.array(tokenizer(sentence).word_ids()[1:-1])
+    assert len(words) > words.max() + 5
+    together = (chosen[:, 1:-2] == chosen[:, 2:-1]).all(0)
+    assert together.tolist() == (np.diff(words) == 0).tolist()
+    assert chosen[:, 1:-1].mean() == pytest.approx(0.5, abs=0.015)

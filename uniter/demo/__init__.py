@@ -20,10 +20,10 @@ from uniter.train.finetune import finetune
 from uniter.train.log import score_table
 from uniter.train.pretrain import pretrain
 
-MIX = {"itm": 5, "mlm": 4, "mrfr": 1, "mrc": 1, "mrc_kl": 1}
+SHOWN = ("test/mlm", "test/itm")  # the objectives that the default recipe trains and can score
 
 
-def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1200) -> dict[str, float]:
+def run_demo(folder: Path, scene_count: int = 1000, steps: int = 400) -> dict[str, float]:
     """Run the demo, or what is left of it in `folder`, and return the scores on held-out scenes."""
     folder = folder.resolve()
     images, features = folder / "images", folder / "features"
@@ -37,13 +37,14 @@ def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1200) -> dict[s
     detector = build_detector("grid", image_size=SIZE)
     print(extract(images, features, detector, batch_size=16))
 
-    _announce("Pretraining a tiny UNITER with all six objectives")
-    data = {"examples": str(folder / "captions"), "features": str(features), "mix": MIX}
+    _announce("Pretraining a tiny UNITER with several objectives in one pass")
+    data = {"examples": str(folder / "captions"), "features": str(features)}
     settings = {"steps": steps, "model": {"preset": "tiny", "dropout": 0}, "data": {"scenes": data}}
     pretrained = pretrain(_write_config(PretrainConfig, folder / "pretrain", settings))
 
     _announce(f"Reloading {pretrained} with from_pretrained, and scoring held-out scenes")
     scores = evaluate(pretrained, folder / "captions", features)
+    scores = {name: score for name, score in scores.items() if name.startswith(SHOWN)}
     print(score_table(scores))
     print(
         "ITM is 0.5 by chance. MLM drops with a wrong image, because the model reads the picture."
@@ -52,7 +53,7 @@ def run_demo(folder: Path, scene_count: int = 1000, steps: int = 1200) -> dict[s
     _announce("Finetuning it to answer questions")
     data = {"examples": str(folder / "questions"), "features": str(features)}
     start = {"checkpoint": str(pretrained)}
-    settings = {"task": "vqa", "steps": steps // 3, "model": start, "data": data}
+    settings = {"task": "vqa", "steps": steps, "model": start, "data": data}
     vqa = finetune(_write_config(FinetuneConfig, folder / "vqa", settings))
     scores["vqa/accuracy"] = evaluate(vqa, folder / "questions", features)["accuracy"]
     print(f"Accuracy on held-out scenes: {scores['vqa/accuracy']:.3f}")
