@@ -159,8 +159,14 @@ class Packer:
         (text, regions), (_, ranks, max_tokens) = longest, self.sharding
         first = batch_of_step(0)
         self.longest, self.is_per_example = longest, first.is_per_example
-        targets = [text + regions] * (1 + len(first.others))
-        sizes = [max(text + regions, 1), text, regions, 1, *targets]
+        per_example = np.array([b.is_per_example for b in (first, *first.others.values())])
+        sizes = [
+            max(text + regions, 1),
+            text,
+            regions,
+            1,
+            *np.where(per_example, 1, text + regions),
+        ]
         self.worst = worst = first.group * np.array(sizes)
         if first.is_per_example:
             worst[TARGETS] = 1
@@ -175,6 +181,8 @@ class Packer:
         if first.is_per_example:
             limit[TARGETS] = min(limit[TARGETS], limit[SEQUENCES] // first.group)
             limit[SEQUENCES] = limit[TARGETS] * first.group
+        # Another loss with a target at each CLS may predict for all of a pack's sequence slots.
+        limit[TARGETS + 1 :][per_example[1:]] = limit[SEQUENCES]
         return limit
 
     def load(self, batch: GlobalBatch) -> Step:

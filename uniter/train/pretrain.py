@@ -81,10 +81,10 @@ def _sources(
 
 
 def _with_recorded_mix(config: PretrainConfig) -> PretrainConfig:
-    """Give a run from before there was `one_pass` the paper's mix, which was the default then."""
+    """Let a run that began with the paper's mix, which used to be the default, end with it."""
     output = Output(config)
     recorded = output.read_record().get("config") if output.has_weights() else None
-    if not recorded or "one_pass" in recorded or config.one_pass != OnePassSettings():
+    if not recorded or recorded.get("one_pass") or config.one_pass != OnePassSettings():
         return config
     masking = Masking() if config.masking == Masking(words=MASKED_WORDS) else config.masking
     paper = {"one_pass": None, "wra_weight": OBJECTIVES["wra"].weight, "masking": masking}
