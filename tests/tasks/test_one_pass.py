@@ -37,7 +37,13 @@ def pad(parts, fill=0):
 
 def test_one_pass_gives_the_padded_calls_losses_and_gradients(small_config):
     model, plan = build(
-        small_config, *ONE_PASS, EVERYTHING, "tokens_per_pack=170", "max_wordpieces=20"
+        small_config,
+        *ONE_PASS,
+        EVERYTHING,
+        "tokens_per_pack=170",
+        "max_wordpieces=20",
+        "masking.regions=0.6",
+        "one_pass.region_sequences=0.5",
     )
     [source] = plan.sources
 
