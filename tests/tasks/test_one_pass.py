@@ -236,8 +236,8 @@ def test_naming_a_mix_or_wras_weight_keeps_the_papers_recipe():
         assert (config.masking.words, config.wra_weight, config.one_pass) == (0.15, 0.1, None)
         with pytest.raises(UniterError, match="one_pass cannot go with a mix"):
             load(override)
-    sizes = [OnePassSettings().group_size(step) for step in (2, 37, 400, 1536)]
-    assert sizes == [2, 37, 40, 32]
+    sizes = [OnePassSettings().group_size(step) for step in (2, 74, 400, 1536)]
+    assert sizes == [2, 37, 25, 32]
 
 
 def test_what_cannot_share_a_pass_is_refused(small_config, monkeypatch):

@@ -60,10 +60,11 @@ class OnePassSettings(Section):
         return [name for name in OBJECTIVES if self.weights.get(name)]
 
     def group_size(self, examples_per_step: int) -> int:
-        """Return the divisor of `examples_per_step`, above 1, that is nearest to `group`."""
+        """Return the largest divisor of the step up to `group`, or a larger if those are tiny."""
         sizes = np.arange(2, examples_per_step + 1)
         sizes = sizes[examples_per_step % sizes == 0]
-        return int(sizes[np.abs(np.log(sizes / self.group)).argmin()])
+        misfit = np.where(sizes <= self.group, self.group / sizes, 4 * sizes / self.group)
+        return int(sizes[misfit.argmin()])
 
 
 class OnePassSource:
