@@ -1,6 +1,7 @@
-"""The README, the tutorial and the page on extending, run as they are written."""
+"""The README, the tutorial and the pages that go on from it, run as they are written."""
 
 import csv
+import json
 import re
 from pathlib import Path
 from unittest.mock import patch
@@ -85,6 +86,14 @@ def test_a_reader_gets_what_the_pages_promise(scenes, capsys):
     printed = follow("README.md", capsys)
     assert printed["python"][0].startswith(f"[{{'answer': '{NEW.ground}'")
     assert Path("words.png").read_bytes().startswith(b"\x89PNG")
+
+    printed = follow("docs/transformers.md", capsys)
+    trained, adapted, [attention] = (out.splitlines() for out in printed["python"])
+    labels = json.loads(Path("runs/lora/config.json").read_text())["id2label"]
+    assert float(trained[-1]) < np.log(len(labels))  # a new head's loss
+    assert float(adapted[-1]) == pytest.approx(float(adapted[-2]), abs=1e-4)
+    assert 0 < float(attention.split()[0]) < 1
+    assert printed["predict"][0].split()[1] == NEW.ground
 
     with patch.dict(OBJECTIVES), patch.dict(TASKS), patch.dict(FUSIONS):
         printed = follow("docs/extending.md", capsys)
