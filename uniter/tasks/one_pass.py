@@ -166,7 +166,7 @@ class OnePassSource:
             targets[name] = replace(batch, counts=batch.counts.reshape(-1, self._group).sum(1))
         if self._sampler:
             targets["mlm"] = replace(targets["mlm"], shared=self._sampler.draw(rng))
-        return replace(clean, **changes), targets  # type: ignore[arg-type]
+        return replace(clean, **changes), targets
 
     def _groups(self, sequences: Sequences, shown: np.ndarray, photos: np.ndarray) -> GlobalBatch:
         """Make each group one example, with the labels of `ImageTextContrast`."""

@@ -133,8 +133,8 @@ class UniterForPreTraining(UniterPreTrainedModel):
             objective = self.objectives[name]
             rows = states if objective.reads_all_states else states.index_select(0, target.rows)
             logits[name] = objective.predict(self, rows, inputs.batch.layout).float()
-            total = objective.loss(logits[name], target.labels).sum()
-            losses[name] = total / max(len(target.rows), 1)
+            summed = objective.loss(logits[name], target.labels).sum()
+            losses[name] = summed / max(len(target.rows), 1)
         weighted = [loss * self.objectives[name].weight for name, loss in losses.items()]
         logits.setdefault("itm", self.get_submodule("itm_output")(encoded.pooler_output).float())
         total = torch.stack(weighted).sum() if weighted else None

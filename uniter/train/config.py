@@ -180,9 +180,8 @@ class PretrainConfig(TrainConfig):
             if self.examples_per_step < 2:
                 raise ValueError("examples_per_step must be 2 or more, unless a mix is named.")
             self.one_pass = self.one_pass or OnePassSettings()
-            self.masking = Masking(
-                **{"words": MASKED_WORDS} | self.masking.model_dump(exclude_unset=True)
-            )
+            given = self.masking.model_dump(exclude_unset=True)
+            self.masking = Masking.model_validate({"words": MASKED_WORDS} | given)
         elif self.one_pass:
             raise ValueError(
                 "one_pass cannot go with a mix or wra_weight, which train one objective a step. "
