@@ -56,8 +56,11 @@ def bench_predict(model: str, repeats: int) -> dict[str, Any]:
         examples, results = _examples(run.plan.train), {}
         for size, steps in STEPS.items():
             batches = list(batched(examples, size))[:steps]
-            steppers = ({n: _predict(p, batches) for n, p in d.items()} for d in (ours, baselines))
-            results[str(size)] = compare_speeds(*steppers, "examples", steps, repeats, device)
+            timed, rivals = (
+                {name: _predict(predictor, batches) for name, predictor in group.items()}
+                for group in (ours, baselines)
+            )
+            results[str(size)] = compare_speeds(timed, rivals, "examples", steps, repeats, device)
     return {key: results["1"][key] for key in ("device", "threads", "torch")} | {
         "model": model,
         **{

@@ -20,6 +20,7 @@ from uniter.data.store.format import finished_shards
 from uniter.errors import UniterError
 from uniter.loading.self_check import kernels_can_score
 from uniter.model.config import UniterConfig
+from uniter.model.encoder import encoder_of
 from uniter.ops.attention import attention_path
 from uniter.ops.devices import DTYPES, Precision
 from uniter.tasks.retrieval_model import AllPairs
@@ -73,7 +74,7 @@ def bench_retrieval(options: Options) -> dict[str, Any]:
         ours = {"uniter": _score(run, run.model)}
         world, fused = run.world, copy.deepcopy(run.model)
         if kernels_can_score(fused.config, world.device, world.dtype):
-            fused.uniter.encoder.use_kernels()
+            encoder_of(fused).use_kernels()
             ours["uniter+kernels"] = _score(run, fused)
         baselines = {name: _score_baseline(run, compiled) for name, compiled in BASELINES.items()}
         attention = attention_path(world.device, world.dtype, run.model.config.head_size)

@@ -161,9 +161,10 @@ def plan_pass(run: Run) -> tuple[list[PlannedStep], list[PlannedStep]]:
 def _step_kinds(plan: Any) -> list[StepKind]:
     rounds = 8 if torch.cuda.is_available() else 2  # of `MIX`, in a pass
     if isinstance(plan, PretrainingPlan):
+        sources: Any = plan.sources  # `MIX` gives one for each objective
         return [
             StepKind(s.stream, partial(s.global_batch, number=0), s.packer, rounds * MIX[s.name])
-            for s in plan.sources
+            for s in sources
         ]
 
     def global_batch(pairs: Pairs) -> GlobalBatch:

@@ -103,7 +103,7 @@ class TextEncoder:
     @cached_property
     def continues_word(self) -> np.ndarray:
         """Return [vocabulary], true for the wordpieces that go on with the word before them."""
-        tokens = self.tokenizer.convert_ids_to_tokens(range(len(self.tokenizer)))
+        tokens = self.tokenizer.convert_ids_to_tokens(list(range(len(self.tokenizer))))
         if isinstance(model := self._backend.model, models.WordPiece):
             return np.char.startswith(tokens, model.continuing_subword_prefix)
         # The others mark the piece after a space instead. Punctuation stands alone, as in BERT.

@@ -1,6 +1,6 @@
 """Embeds a table's rows, a folder's photos or a file's lines, and writes the vectors as Parquet."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import batched, chain
 from pathlib import Path
 from typing import Any
@@ -115,7 +115,7 @@ def _regions(data: MemoryData) -> Iterator[Regions]:
         yield Regions(*(data.store.views(n, row)[0] for n in ("features", "boxes", "confidences")))
 
 
-def _write(path: Path, rows: pa.Table, batches: Iterator[np.ndarray]) -> None:
+def _write(path: Path, rows: pa.Table, batches: Iterable[np.ndarray]) -> None:
     groups = map(np.concatenate, batched(batches, BATCHES_PER_GROUP))
     first, start = next(groups), 0
     column = pa.field("embedding", pa.list_(pa.float32(), first.shape[1]))

@@ -77,7 +77,7 @@ class _Graph(nn.Module):
         self.model: Any = predictor.model
         self.is_pretrained = predictor.task == "pretraining"
         self.outputs = ["logits", "mlm_logits"] if self.is_pretrained else ["logits"]
-        self.mask_token = getattr(predictor.processor.encoder, "mask", None)
+        self.mask_token: Any = getattr(predictor.processor.encoder, "mask", None)
 
     def forward(self, inputs: dict[str, Tensor]) -> list[Tensor]:
         arguments: dict[str, Any] = {k: v for k, v in inputs.items() if "/" not in k}

@@ -80,9 +80,9 @@ def quantise_encoder(uniter: UniterModel, run_sample: Callable[[], object]) -> N
         peaks[layer] = inputs[0].abs().amax(0)
 
     # Only LayerNorm's outputs have channels that are always large. Elsewhere, smoothing hurts.
-    for block in uniter.encoder.layer:
-        block.qkv.register_forward_pre_hook(observe)
-        block.intermediate.register_forward_pre_hook(observe)
+    for name, layer in uniter.encoder.named_modules():
+        if name.endswith((".qkv", ".intermediate")):
+            layer.register_forward_pre_hook(observe)
     run_sample()
     for name, layer in list(uniter.named_modules()):
         if isinstance(layer, nn.Linear) and (name.startswith("encoder.") or "img_linear" in name):

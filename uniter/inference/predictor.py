@@ -180,7 +180,8 @@ class Predictor:
         check_top(top)
         order = task.corpus.rows.argsort()
         for start in range(0, len(order), SORTED_EXAMPLES):
-            examples, predictions = order[start : start + SORTED_EXAMPLES], {}
+            examples = order[start : start + SORTED_EXAMPLES]
+            predictions: dict[int, Prediction] = {}
             with torch.inference_mode(), self.fast_paths(len(order)):
                 for batch in self._batches(task, examples):
                     answers = task.predict(self.model, dict(self.inputs(task, batch)), batch, top)

@@ -155,7 +155,7 @@ class UniterProcessor(SequenceFeatureExtractor):
         words = load_tokenizer(settings, **hub) if config.has_encoder else None
         return cls(config, words, **options)
 
-    def save_pretrained(self, folder: str | os.PathLike) -> None:  # type: ignore[override]
+    def save_pretrained(self, folder: str | os.PathLike) -> None:
         fields = {name: getattr(self.config, name) for name in SAVED_FIELDS} | self.finder.fields
         write_processor_file(folder, **fields)
         if self.tokenizer:
@@ -242,7 +242,7 @@ class UniterProcessor(SequenceFeatureExtractor):
             )
         return inputs if return_tensors == "pt" else Inputs(map_tensors(np.asarray, inputs.data))  # type: ignore[arg-type]
 
-    def pad(self, examples: Sequence[Mapping[str, Any]], **_: Any) -> Inputs:  # type: ignore[override]
+    def pad(self, examples: Sequence[Mapping[str, Any]], **_: Any) -> Inputs:
         """Collate examples, which may have labels too, into a batch of tensors.
 
         It pads to the longest whatever a collator asks for, since the model drops all padding.

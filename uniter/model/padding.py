@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -160,7 +160,7 @@ def _padded_layout(
     text_rows, region_rows = positions.shape[0], _unpad(regions.index, regions).shape[0]
     sources = [Padding.of(text.mask).index, Padding.of(regions.mask).index + text_rows]
     source = joint.pack(torch.cat(sources, dim=1))
-    widths = [torch.sym_max(side.mask.shape[1], 1) for side in (text, regions)]
+    widths: list[Any] = [torch.sym_max(side.mask.shape[1], 1) for side in (text, regions)]
     capacity = Capacity(source.shape[0], text_rows, region_rows, lengths.shape[0], *widths)
     is_text = torch.arange(joint.mask.shape[1], device=starts.device) < text.mask.shape[1]
     keys = joint.mask[:, None, None]

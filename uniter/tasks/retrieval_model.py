@@ -105,7 +105,8 @@ class UniterForImageTextRetrieval(UniterForTask):
                 f"{self.name_or_path} cannot embed texts and images apart. "
                 "Finetune it for retrieval with task.contrastive=true."
             )
-        batch = PaddedInputs.pack(self.config, *args, **kwargs | {"vectors": vectors}).batch
+        kwargs["vectors"] = vectors
+        batch = PaddedInputs.pack(self.config, *args, **kwargs).batch
         if self.config.text_towers and not batch.layout.text_lengths.any():
             blank = torch.zeros(len(batch.layout.starts), self.embedding_width, device=self.device)
             batch = replace(batch, vectors={TOWER_PREFIX + ALIGNED: Vectors.of(blank)})

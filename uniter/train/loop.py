@@ -4,7 +4,7 @@ import logging
 import math
 import secrets
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -67,7 +67,7 @@ def take_steps(
         engine = _start_engine(config, world, model, task, output, state)
         del state  # three times the size of the model
         best = BestModel(output.best, engine, saver)
-        tracking = nullcontext([])
+        tracking: AbstractContextManager[list[Any]] = nullcontext([])
         if world.is_main:
             tracking = open_trackers(config, output.read_record()["run_id"], progress.step)
         with tracking as trackers, signals.while_training():

@@ -30,7 +30,10 @@ def add_lora(model: nn.Module, start: ModelParts) -> None:
         stored = start.checkpoint.tensors.get(name)
         parameter.requires_grad_(stored is None or not parameter.equal(stored.float()))
     config = LoraConfig(
-        r=lora.rank, lora_alpha=lora.alpha, lora_dropout=lora.dropout, target_modules=lora.targets
+        r=lora.rank,
+        lora_alpha=lora.alpha,  # type: ignore[arg-type]
+        lora_dropout=lora.dropout,
+        target_modules=list(lora.targets),
     )
     inject_adapter_in_model(config, encoder_of(model))
     sizes = [parameter.numel() for parameter in model.parameters()]

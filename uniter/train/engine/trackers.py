@@ -26,7 +26,7 @@ def check_trackers(config: TrainConfig) -> None:
 def open_trackers(config: TrainConfig, run_id: str, step: int) -> Iterator[list[GeneralTracker]]:
     """Start the config's trackers for a run that has taken `step` steps. For one rank only."""
     label = f"{config.output.name}-{run_id}"
-    to_continue = {
+    to_continue: dict[str, dict[str, object]] = {
         "tensorboard": {"purge_step": step + 1},
         "trackio": {"name": label, "resume": "allow"},
         "wandb": {"name": label, "id": run_id, "resume": "allow"},
