@@ -1,6 +1,5 @@
 """Settings of the whole process, which the command makes and the library leaves alone."""
 
-import atexit
 import ctypes
 import gc
 import os
@@ -17,18 +16,9 @@ def tune_process(runs_networks: bool) -> None:
     # torch and transformers make most of a million objects, which stay. Searching them all for
     # garbage, again and again while they load, is a large part of a short command's time.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
-    if not runs_networks:
-        atexit.register(_skip_last_collection)  # before torch's handlers, so it runs after them
     has_gpu = shutil.which("nvidia-smi") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
     if runs_networks and not has_gpu:
         # Or glibc returns each pass's activations to the system, and the next pass faults them in.
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, -1)  # never
-
-
-def _skip_last_collection() -> None:
-    """Save the second that Python takes to collect those objects as it exits."""
-    gc.freeze()
-    # Triton's bindings would list them as leaks. The command has said all that it had to.
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
