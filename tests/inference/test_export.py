@@ -11,7 +11,7 @@ import torch
 from transformers import BertTokenizer
 
 from tests.model.tiny import KINDS, SOUND, WIDTH, WORDS, inputs_for, tiny
-from uniter import Predictor
+from uniter import Predictor, UniterForClassification, UniterProcessor
 from uniter.bench.generated import SPECIAL_TOKENS
 from uniter.cli.main import main
 from uniter.data.store import Regions
@@ -144,6 +144,17 @@ def test_an_export_that_differs_is_not_written(vqa, tmp_path, monkeypatch):
     assert list(tmp_path.iterdir()) == [model]
 
 
+def test_a_new_head_is_exported_beside_its_former_processor(vqa, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "_write", lambda *a: shutil.copy(vqa / "onnx/model.onnx", a[2]))
+    model = UniterForClassification.from_pretrained(vqa / "model")
+    former = Predictor.from_pretrained(vqa / "model", "cpu").model
+    model.classifier.load_state_dict(former.vqa_output.state_dict())  # to fit the same graph
+    for part in model, UniterProcessor.from_pretrained(vqa / "model"):
+        part.save_pretrained(tmp_path / "model")  # as Trainer does
+    export(tmp_path / "model", tmp_path / "onnx")
+    assert_predicts_alike(tmp_path / "model", tmp_path / "onnx")
+
+
 def test_what_cannot_be_exported_is_refused(vqa, tmp_path, monkeypatch):
     with pytest.raises(UniterError, match="is not empty"):
         export(vqa / "model", vqa / "onnx")
@@ -166,6 +177,8 @@ def test_an_export_only_predicts_and_checks_its_inputs(vqa, tmp_path, capsys):
     predictor = Predictor.from_pretrained(vqa / "onnx")
     with pytest.raises(UniterError, match="can only predict"):
         predictor.save_pretrained(tmp_path)
+    with pytest.raises(UniterError, match="can only predict"):
+        predictor.embed(texts="w1")
     with pytest.raises(UniterError, match="must be normalised"):
         predictor(Regions(np.ones((1, WIDTH)), np.array([[0, 0, 64, 48]]), np.ones(1)), "w1")
     with pytest.raises(UniterError, match=r"takes .* but was given .*region_type_ids"):

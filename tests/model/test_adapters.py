@@ -84,10 +84,14 @@ def test_predicting_from_an_adapter_with_a_new_head(base, tmp_path):
     model = UniterForClassification.from_pretrained(base, id2label=dict(enumerate("abcd")))
     (wrapped := trained(model, task_type="SEQ_CLS")).save_pretrained(adapter := tmp_path / "lora")
     image = Regions(torch.rand(3, 6).numpy(), torch.rand(3, 4).numpy(), (9, 9))
-    scores = wrapped(**UniterProcessor.from_pretrained(adapter)(image, "1 2")).logits.softmax(1)
-    answers = Predictor.from_pretrained(adapter, "cpu")(image, "1 2")
+    processor = UniterProcessor.from_pretrained(adapter)
+    scores = wrapped(**processor(image, "1 2")).logits.softmax(1)
     expected = dict(zip("abcd", scores[0].tolist(), strict=True))
-    assert {a["label"]: a["score"] for a in answers} == pytest.approx(expected, abs=1e-5)
+    loaded, in_memory = Predictor.from_pretrained(adapter, "cpu"), Predictor(wrapped, processor)
+    for predictor in loaded, in_memory:
+        answers = predictor(image, "1 2")
+        assert {a["label"]: a["score"] for a in answers} == pytest.approx(expected, abs=1e-5)
+    assert in_memory.embed(image, "1 2") == pytest.approx(loaded.embed(image, "1 2"), abs=1e-4)
     assert {base, adapter} == {file.parent for file in model_files(str(adapter))}
 
 

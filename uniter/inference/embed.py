@@ -14,6 +14,7 @@ from uniter.errors import UniterError
 from uniter.inference.examples import is_unicode
 from uniter.inference.processor import UniterProcessor
 from uniter.model.config import UniterConfig
+from uniter.model.uniter import UniterModel
 from uniter.tasks.finetuning.model import masked_mean
 
 if TYPE_CHECKING:
@@ -58,8 +59,7 @@ class PairEmbedder:
         config, self._processor = self._model.config, predictor.processor
         if not config.has_encoder:
             raise UniterError("This model reads ready vectors alone, and embeds no photo or text.")
-        if not hasattr(self._model, "base_model"):
-            raise UniterError("An export only predicts. Embed with the model that it came from.")
+        self._encoder = self._model if isinstance(self._model, UniterModel) else self._model.uniter
         self._is_contrastive = getattr(self._model, "is_contrastive", False)
         self._is_joint = getattr(getattr(self._model, "fusion", None), "encoding", "") != "separate"
         if not self._is_contrastive:
@@ -89,7 +89,7 @@ class PairEmbedder:
                 zip(["text", "images"], self._model.get_embeddings(**inputs), strict=True)
             )
             return [vectors[side].float() for side in sides]
-        output = self._model.base_model(**inputs)
+        output = self._encoder(**inputs)
         states = {"text": output.text_states, "images": output.region_states}
         masks = {"text": "attention_mask", "images": "region_mask"}
         return [masked_mean(states[side].float(), inputs[masks[side]].bool()) for side in sides]

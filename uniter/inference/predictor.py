@@ -21,17 +21,17 @@ from uniter.inference.processor import (
     UniterProcessor,
     pop_hub_options,
     push,
-    saved_fields,
 )
 from uniter.loading import load
 from uniter.loading.card import write_card
+from uniter.loading.processor_file import SAVED_FIELDS, saved_fields
 from uniter.loading.self_check import kernels_can_score
 from uniter.model.checkpoint import find_file
 from uniter.model.config import UniterConfig
 from uniter.model.encoder import encoder_of
 from uniter.model.loading import UniterPreTrainedModel
 from uniter.ops.devices import Precision
-from uniter.tasks.registry import task_name
+from uniter.tasks.registry import name_task, task_name
 from uniter.tasks.task import CPU_TOKENS_PER_PACK, Prediction, Task
 
 TOP = 5
@@ -57,6 +57,7 @@ class Predictor:
         processor: UniterProcessor,
         kernels: bool | None = None,
     ) -> None:
+        name_task(model)
         self.model, self.processor, self.kernels = model.eval(), processor, kernels
         self.cpu_tokens = getattr(model, "batch_tokens", CPU_TOKENS_PER_PACK)  # in each batch
         self._verdicts: dict[tuple[torch.device, torch.dtype], bool] = {}
@@ -97,7 +98,9 @@ class Predictor:
         # On a GPU, float32 would forgo both flash attention and the matrix units.
         dtype = runtime.dtype if precision or runtime.device.type == "cuda" else torch.float32
         model = parts.build(dtype=dtype).to(runtime.device)
-        config = UniterConfig.from_dict(model.config.to_dict() | saved_fields(source, hub))
+        # The processor may be that of the model which this one started from, with another task.
+        fields = {k: v for k, v in saved_fields(source, hub).items() if k not in SAVED_FIELDS}
+        config = UniterConfig.from_dict(model.config.to_dict() | fields)
         return cls(model, UniterProcessor(config, parts.tokenizer, **options), kernels)
 
     def save_pretrained(self, folder: str | os.PathLike) -> None:
@@ -221,7 +224,7 @@ class Predictor:
 
 
 def check_new_folder(folder: str | os.PathLike) -> None:
-    if Path(folder).exists() and any(Path(folder).iterdir()):
+    if Path(folder).is_file() or (Path(folder).exists() and any(Path(folder).iterdir())):
         raise UniterError(f"{folder} is not empty. Name a new folder.")
 
 

@@ -6,6 +6,7 @@ from uniter.errors import UniterError
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 from uniter.tasks import classification, entailment, referring, vcr, vqa
+from uniter.tasks.finetuning.model import UniterForTask
 from uniter.tasks.finetuning.task import DownstreamTask
 from uniter.tasks.pretraining import Pretraining
 from uniter.tasks.retrieval import Retrieval
@@ -67,7 +68,17 @@ def trained_task(checkpoint: Checkpoint) -> str | None:
         return "snli-ve"
     by_problem = {"regression": "regression", "multi_label_classification": "multilabel"}
     heads = (n for n, task in fitting.items() if checkpoint.has(task.model_class.head_modules[0]))
-    return by_problem.get(checkpoint.fields.get("problem_type", "")) or next(heads, None)
+    name = by_problem.get(checkpoint.fields.get("problem_type", ""))
+    return name if name in fitting else next(heads, None)
+
+
+def name_task(model: Any) -> None:
+    """Make the config of a model in memory name the task of its head, as loading it would."""
+    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT
+    if isinstance(model, UniterForTask):
+        fields = model.config.to_dict() | {"architectures": [type(model).__name__]}
+        if name := trained_task(Checkpoint(model.name_or_path, model.state_dict(), fields)):
+            model.config.task = (model.config.task or {}) | {"name": name}
 
 
 def as_trained(checkpoint: Checkpoint) -> Checkpoint:
