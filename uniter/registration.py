@@ -65,5 +65,5 @@ def cancel_registration() -> None:
 
 
 def _register_with_loaded() -> None:
-    for register in [_PENDING.pop(name) for name in list(_PENDING) if name in sys.modules]:
+    for register in [_PENDING.pop(name) for name in list(_PENDING) if sys.modules.get(name)]:
         register()

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import AutoModel, BertTokenizer
+from transformers import AutoModel, BertConfig, BertModel, BertTokenizer
 
 from tests.model.tiny import SOUND, WORDS, inputs_for, tiny
 from uniter import Predictor, UniterForClassification, UniterProcessor
@@ -93,6 +93,27 @@ def test_predicting_from_an_adapter_with_a_new_head(base, tmp_path):
         assert {a["label"]: a["score"] for a in answers} == pytest.approx(expected, abs=1e-5)
     assert in_memory.embed(image, "1 2") == pytest.approx(loaded.embed(image, "1 2"), abs=1e-4)
     assert {base, adapter} == {file.parent for file in model_files(str(adapter))}
+
+
+def test_an_adapter_that_transformers_added_keeps_its_new_head(base, tmp_path):
+    model = UniterForClassification.from_pretrained(base, id2label=dict(enumerate("abcd")))
+    model.add_adapter(peft.LoraConfig(init_lora_weights=False))
+    model.save_pretrained(tmp_path / "lora")
+    predictor = Predictor.from_pretrained(tmp_path / "lora", "cpu")
+    inputs = inputs_for(model) | {"region_type_ids": None}
+    assert predictor.model.config.labels == list("abcd")
+    expected = model.eval()(**inputs).logits
+    torch.testing.assert_close(predictor.model(**inputs).logits, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_peft_treats_other_models_as_it_did(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "vocab_size": 9}
+    (wrapped := trained(BertModel(BertConfig(**sizes)))).save_pretrained(tmp_path)
+    assert wrapped.peft_config["default"].target_modules == {"query", "value"}
+    assert not (tmp_path / "config.json").exists()
+    holder = torch.nn.Sequential(tiny("encoder"))
+    holder.config = holder[0].config
+    assert trained(holder, target_modules=["qkv"]).peft_config["default"].modules_to_save is None
 
 
 def test_the_auto_class_keeps_an_adapter_that_has_no_config(base, tmp_path):

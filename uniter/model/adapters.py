@@ -1,6 +1,5 @@
 """PEFT's adapters: telling PEFT what these models need, and merging a saved LoRA without it."""
 
-import os
 import re
 from functools import wraps
 from pathlib import Path
@@ -71,20 +70,25 @@ def register_with_peft() -> None:
         inject_adapter(tuner, model, adapter_name, *args, **kwargs)
 
     @wraps(save_pretrained)
-    def save(wrapper: Any, save_directory: str | os.PathLike, *args: Any, **kwargs: Any) -> None:
+    def save(wrapper: Any, save_directory: str, *args: Any, **kwargs: Any) -> None:
         save_pretrained(wrapper, save_directory, *args, **kwargs)
         if _is_ours(model := wrapper.get_base_model()) and kwargs.get("is_main_process", True):
-            # The base model's config lacks the labels of a new head.
-            model.config.architectures = [type(model).__name__]
-            for folder in (Path(save_directory, name) for name in ("", *wrapper.peft_config)):
-                if (folder / SETTINGS).exists() and not any(folder.glob("model*.safetensors")):
-                    model.config.save_pretrained(folder)
+            for name in "", *wrapper.peft_config:
+                save_config_beside(model, Path(save_directory, name))
 
     BaseTuner.inject_adapter, PeftModel.save_pretrained = inject, save  # type: ignore[assignment]
 
 
+def save_config_beside(model: Any, folder: Path) -> None:
+    """Give a saved adapter the model's config, since its base's lacks the labels of a new head."""
+    if (folder / SETTINGS).exists() and not any(folder.glob("model*.safetensors")):
+        model.config.architectures = [type(model).__name__]
+        model.config.save_pretrained(folder)
+
+
 def _is_ours(model: Any) -> bool:
-    return isinstance(getattr(model, "config", None), UniterConfig)
+    """Tell our models from all others, such as a user's module that borrows one's config."""
+    return getattr(model, "config_class", None) is UniterConfig and hasattr(model, "new_modules")
 
 
 def _complete(settings: Any, model: Any) -> None:

@@ -4,12 +4,15 @@ import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from uniter.errors import UniterError
+from uniter.model.adapters import save_config_beside
 from uniter.model.checkpoint import Checkpoint
 from uniter.model.config import UniterConfig
 
@@ -80,6 +83,12 @@ class UniterPreTrainedModel(PreTrainedModel):
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         model.new_modules |= {key.split(".")[-2] for key in changed}
         return loaded
+
+    @wraps(PreTrainedModel.save_pretrained)
+    def save_pretrained(self, save_directory: str | os.PathLike, *args: Any, **options: Any) -> Any:
+        super().save_pretrained(save_directory, *args, **options)
+        if self._hf_peft_config_loaded and options.get("is_main_process", True):  # `add_adapter`
+            save_config_beside(self, Path(save_directory))
 
     @classmethod
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
