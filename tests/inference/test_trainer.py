@@ -12,7 +12,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from tests.model.tiny import SOUND, WIDTH, WORDS, tiny
+from tests.model.tiny import SOUND, WIDTH, WORDS, inputs_for, tiny
 from uniter import UniterProcessor
 from uniter.data.store import Regions
 from uniter.errors import UniterError
@@ -52,6 +52,7 @@ def test_text_is_padded_and_cut_as_the_tokenizer_does(options, kind):
     assert {type(values) for values in ours.values()} == {type(theirs.input_ids)}
     for name in ("input_ids", "attention_mask"):
         assert ours[name].tolist() == theirs[name].tolist()
+    assert processor.batch_decode(ours.input_ids, skip_special_tokens=True)[0] == TEXTS[0]
 
 
 def test_casting_inputs_and_bad_arguments():
@@ -64,6 +65,13 @@ def test_casting_inputs_and_bad_arguments():
             processor(IMAGES, TEXTS, **bad)
     with pytest.raises(UniterError, match="label is not an array of numbers"):
         processor.pad([{"input_ids": [2, 3], "label": "cat"}])
+
+
+def test_vqa_takes_the_numbers_of_answers_as_labels():
+    inputs, numbers = inputs_for(model := tiny("vqa")), torch.tensor([2, 0, 1, 2])
+    assert (
+        model(**inputs, labels=numbers).loss == model(**inputs, labels=torch.eye(3)[numbers]).loss
+    )
 
 
 def test_arrays_and_tensors_are_images():

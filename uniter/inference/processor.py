@@ -19,7 +19,6 @@ from huggingface_hub import HfApi
 from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import (
-    MODEL_FOR_AUDIO_TOKENIZATION_MAPPING,
     AutoProcessor,
     BatchFeature,
     PreTrainedTokenizerBase,
@@ -34,7 +33,7 @@ from uniter.errors import UniterError
 from uniter.inference.collate import collate, split
 from uniter.inference.examples import open_examples
 from uniter.loading.parts import load_tokenizer, saved_settings
-from uniter.loading.processor_file import REMINDER, SAVED_FIELDS, saved_fields, write_processor_file
+from uniter.loading.processor_file import SAVED_FIELDS, saved_fields, write_processor_file
 from uniter.model.checkpoint import Checkpoint, find_file, read_fields, with_bases
 from uniter.model.config import UniterConfig
 from uniter.model.loading import HUB_OPTIONS
@@ -249,6 +248,14 @@ class UniterProcessor(SequenceFeatureExtractor):
         """
         return Inputs(collate(examples))
 
+    def decode(self, ids: Any, **options: Any) -> Any:
+        """Return the text of token ids [L], or a list of texts for ids [B, L]."""
+        if not self.tokenizer:
+            raise UniterError("This model reads ready vectors alone, and has no tokenizer.")
+        return self.tokenizer.decode(ids, **options)
+
+    batch_decode = decode
+
     def _resize_text(self, inputs: Inputs, length: int | None, cut: bool, pad: bool) -> None:
         positions, width = self.config.max_position_embeddings, inputs["input_ids"].shape[1]
         if (length := positions if length is None else length) < 3:
@@ -368,6 +375,3 @@ def push(
 
 
 AutoProcessor.register(UniterConfig, UniterProcessor)
-MODEL_FOR_AUDIO_TOKENIZATION_MAPPING.register(
-    UniterConfig, type(REMINDER, (), {"from_pretrained": lambda *_, **__: None})
-)

@@ -4,15 +4,20 @@ import os
 from pathlib import Path
 from typing import Any
 
+from transformers import MODEL_FOR_AUDIO_TOKENIZATION_MAPPING
+
 from uniter.files import check_format_version, read_json, write_json
 from uniter.model.checkpoint import find_file
+from uniter.model.config import UniterConfig
 
 FILE, FORMAT_VERSION = "processor_config.json", 1
 SAVED_FIELDS = ("feature_size", "max_position_embeddings", "task", "fusion")
 # Given a processor class that it does not know, AutoProcessor quietly returns the tokenizer. An
 # audio tokenizer's class is the one name in this file that it must find, and else quotes in its
-# error. Importing uniter registers a class of this name, which does nothing.
+# error. So we register a class of this name, for our config alone, which does nothing.
 REMINDER = "UniterProcessor (run `import uniter` first)"
+_nothing: Any = type(REMINDER, (), {"from_pretrained": lambda *_, **__: None})
+MODEL_FOR_AUDIO_TOKENIZATION_MAPPING.register(UniterConfig, _nothing)
 
 
 def write_processor_file(folder: str | os.PathLike, **fields: Any) -> None:

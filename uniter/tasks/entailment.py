@@ -181,9 +181,6 @@ class UniterForVisualEntailment(UniterForVisualQuestionAnswering):
     def adapt(cls, checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint.with_fields(**label_fields(SNLI_VE_LABELS))
 
-    def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
-        return super().losses(logits, F.embedding(labels, logits.new_ones(logits.shape[1]).diag()))
-
     def summarise(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 

@@ -11,6 +11,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
+import torch
 from pydantic import PositiveInt
 from torch import Tensor
 from transformers import AutoModelForVisualQuestionAnswering
@@ -51,7 +52,10 @@ KEYS: dict[str, Key] = {
 
 
 class UniterForVisualQuestionAnswering(UniterForTask):
-    """The encoder with an MLP over answers. Logits and labels, from 0 to 1, are [B, answers]."""
+    """The encoder with an MLP over answers.
+
+    Logits are [B, answers]. Labels are scores from 0 to 1 of that shape, or answers' numbers [B].
+    """
 
     head_modules = ("vqa_output",)
 
@@ -69,6 +73,9 @@ class UniterForVisualQuestionAnswering(UniterForTask):
         return label_fields([f"LABEL_{i}" for i in range(count)])
 
     def losses(self, logits: Tensor, labels: Tensor) -> Tensor:
+        if labels.ndim == 1:
+            # Unlike `one_hot`, this refuses a wrong number without reading it on the host.
+            labels = torch.zeros_like(logits).scatter(1, labels[:, None].long(), 1.0)
         return (super().losses if self.link == "softmax" else binary_losses)(logits, labels.float())
 
     def summarise(self, logits: Tensor) -> Tensor:
