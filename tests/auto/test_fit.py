@@ -10,6 +10,7 @@ from unittest.mock import ANY
 import numpy as np
 import pytest
 import torch
+import yaml
 from PIL import Image
 
 import uniter
@@ -211,3 +212,13 @@ def test_bad_options_write_nothing(fit, tmp_path, options, message):
 def test_importing_uniter_stays_light():
     program = "import sys, uniter; assert not {'torch', 'uniter.auto'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_settings_in_a_dict_and_a_callback(fit, tmp_path, settings):
+    chosen = {key: yaml.safe_load(value) for key, value in (s.split("=") for s in settings[:2])}
+    chosen |= {"epochs": 2, "examples_per_step": 8, "optimizer.learning_rate": 1e-5}
+    chosen["optimizer.schedule"] = "cosine"
+    fit(labels(), settings=chosen, callback=lambda line: line["step"] == 3)
+    config = yaml.safe_load((tmp_path / "run" / "config.yaml").read_text())
+    assert (config["epochs"], config["optimizer"]["learning_rate"]) == (2, 1e-5)
+    assert log_lines(tmp_path / "run", "train")[-1]["step"] == 3

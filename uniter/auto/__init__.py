@@ -34,6 +34,7 @@ from uniter.train.config import FinetuneConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine.trackers import check_trackers
 from uniter.train.finetune import finetune
+from uniter.train.log import Callback
 
 RECORD, CONFIG = "fit.json", "config.yaml"
 WEIGHTS = ("model", "checkpoints", "best")
@@ -50,7 +51,8 @@ def fit(
     columns: Mapping[str, str] | None = None,
     detector: Detector | str | None = None,
     weights: Path | str | None = None,
-    settings: Sequence[str] = (),
+    settings: Sequence[str] | Mapping[str, Any] = (),
+    callback: Callback | None = None,
     encoding: str = "utf-8",
 ) -> Predictor:
     """Train a model in `out` on a table and its photos, or resume doing so, and report on it.
@@ -64,7 +66,8 @@ def fit(
         columns: the heading of the image, text, label or split, or "" for none.
         detector: by default `siglip`, or that of a feature store which is in `out` already.
         weights: a named detector's, if they are not its usual ones.
-        settings: `key=value` overrides of the config that is chosen.
+        settings: overrides of the config that is chosen, as `key=value` or in a dict.
+        callback: that of `finetune`.
     """
     deadline = time.monotonic() + 60 * minutes
     if not 0 < minutes < inf:
@@ -73,6 +76,7 @@ def fit(
         raise UniterError('Name a folder for the run, as in out="runs/mine".')
     if os.environ.get("WORLD_SIZE", "1") != "1":
         raise UniterError(f"fit takes one process. Launch `uniter finetune OUT/{CONFIG}` instead.")
+    settings = _as_overrides(settings)
     out, store = Path(out).resolve(), Path(out).resolve() / "features"
     table = open_table(table, encoding)
     table.check_size(MAX_ROWS)
@@ -100,7 +104,7 @@ def fit(
                 f"steps of {config.examples_per_step}, as {out / CONFIG} says.",
                 flush=True,
             )
-            model = finetune(config)
+            model = finetune(config, callback)
             predictor = Predictor.from_pretrained(model, detector=detector)
             scores = write_report(config, predictor, files, examples.choice)
     text = ["--text", "TEXT"] if examples.has_text else []
@@ -111,6 +115,15 @@ def fit(
     command = shlex.join(["uniter", verb, str(model), *where, *text])
     print(f"\n{scores}\nCurves and mistakes: {out / 'report.html'}\nTry it: {command}")
     return predictor
+
+
+def _as_overrides(settings: Sequence[str] | Mapping[str, Any]) -> Sequence[str]:
+    if not isinstance(settings, Mapping):
+        return [settings] if isinstance(settings, str) else settings
+    return [
+        f"{key}={value if isinstance(value, str | os.PathLike) else json.dumps(value, default=str)}"
+        for key, value in settings.items()
+    ]
 
 
 def _choose_config(
