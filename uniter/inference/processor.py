@@ -154,13 +154,13 @@ class UniterProcessor(SequenceFeatureExtractor):
         words = load_tokenizer(settings, **hub) if config.has_encoder else None
         return cls(config, words, **options)
 
-    def save_pretrained(self, folder: str | os.PathLike) -> None:
+    def save_pretrained(self, folder: str | os.PathLike) -> None:  # type: ignore[override]
         fields = {name: getattr(self.config, name) for name in SAVED_FIELDS} | self.finder.fields
         write_processor_file(folder, **fields)
         if self.tokenizer:
             self.tokenizer.save_pretrained(folder)
 
-    def push_to_hub(self, repo_id: str, **options: Any) -> str:  # type: ignore[override]
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
         """Upload the tokenizer, the detector's settings and the model's card, as `push` does."""
         return push(self.save_pretrained, self.config, repo_id, **options)
 
@@ -239,9 +239,9 @@ class UniterProcessor(SequenceFeatureExtractor):
             return Inputs(
                 {name: [row[name] for row in rows] for name in rows[0]} if is_batch else rows[0]
             )
-        return inputs if return_tensors == "pt" else Inputs(map_tensors(np.asarray, inputs.data))  # type: ignore[arg-type]
+        return inputs if return_tensors == "pt" else Inputs(map_tensors(np.asarray, inputs.data))
 
-    def pad(self, examples: Sequence[Mapping[str, Any]], **_: Any) -> Inputs:
+    def pad(self, examples: Sequence[Mapping[str, Any]], **_: Any) -> Inputs:  # type: ignore[override]
         """Collate examples, which may have labels too, into a batch of tensors.
 
         It pads to the longest whatever a collator asks for, since the model drops all padding.

@@ -1,6 +1,7 @@
 """LoRA: training low-rank adapters in a frozen encoder, and merging them into whole weights."""
 
 import logging
+from importlib.util import find_spec
 
 from torch import nn
 
@@ -24,6 +25,8 @@ def add_lora(model: nn.Module, start: ModelParts) -> None:
         return
     if not (start.checkpoint.tensors and start.tokenizer):
         raise UniterError("model.lora needs a pretrained encoder to adapt. Set model.lora=false.")
+    if not find_spec("peft"):  # as in a checkout on a GPU image
+        raise UniterError("model.lora needs PEFT. Run `pip install peft`.")
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds to import
 
     for name, parameter in model.get_submodule("uniter").named_parameters("uniter"):
