@@ -77,7 +77,7 @@ def name_task(model: Any) -> None:
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT
     if isinstance(model, UniterForTask):
         fields = model.config.to_dict() | {"architectures": [type(model).__name__]}
-        if name := trained_task(Checkpoint(model.name_or_path, model.state_dict(), fields)):
+        if name := trained_task(Checkpoint("", model.state_dict(), fields)):
             model.config.task = (model.config.task or {}) | {"name": name}
 
 
