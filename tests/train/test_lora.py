@@ -63,7 +63,7 @@ def test_a_run_is_that_of_peft_used_directly(problems, settings, run, tmp_path):
             group["lr"] = schedule(config, number + 1)[0]
         optimizer.zero_grad()
         loss = sum(model.pack_losses(pack)["vqa"] for pack in step.packs)
-        (loss * step.weights["vqa"] / step.targets).backward()
+        (loss * step.weights["vqa"] / step.targets["vqa"]).backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), 1)
         optimizer.step()
 
