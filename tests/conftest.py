@@ -27,7 +27,7 @@ def pytest_runtest_setup(item):
         try:
             find_python()
         except UniterError:
-            if item.config.option.markexpr == "detectron2":
+            if "detectron2" in item.config.option.markexpr:  # asked for by name
                 raise
             pytest.skip("needs detectron2: run `make test-detectron2`")
 

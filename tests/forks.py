@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,11 +26,13 @@ CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
         "pytest",
+        "pandas",  # pyarrow loads it at its first use
         "peft",
         "uniter.train.pretrain",
         "uniter.train.finetune",
         "uniter.train.engine.zero",
         "deepspeed.runtime.zero.muon.muon_optimizer",  # loaded late, and with it all of Inductor
+        "tests.preload",
     ]
 )
 PATIENCE = 200  # seconds, after which a process counts as hung
@@ -42,9 +45,8 @@ class Ended(NamedTuple):
     messages: list[str]
 
 
-def fork_run(command, config, output, *overrides, ranks=1, prepare=None):
-    """`uniter COMMAND`. Each process first calls `prepare(rank)`, which must be picklable."""
-    arguments = [command, str(config), f"output={output}", *overrides]
+def fork(program, ranks=1, prepare=None):
+    """Call `prepare(rank)`, then `program()` for the exit status. Both must be picklable."""
     launched = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     launched |= {"WORLD_SIZE": str(ranks), "LOCAL_SIZE": str(ranks), "GLOO_SOCKET_IFNAME": "lo"}
     with tempfile.TemporaryDirectory() as folder, _killed_afterwards() as processes:
@@ -53,13 +55,19 @@ def fork_run(command, config, output, *overrides, ranks=1, prepare=None):
             own = launched | {"RANK": str(rank), "LOCAL_RANK": str(rank)} if ranks > 1 else {}
             log.touch()
             process = CONTEXT.Process(
-                target=_run, args=(arguments, os.environ | own, log, prepare, rank)
+                target=_run, args=(program, os.environ | own, log, prepare, rank)
             )
             process.start()
             processes.append(process)
         for process in processes:
             process.join(PATIENCE)
         return Ended([each.exitcode for each in processes], [log.read_text() for log in logs])
+
+
+def fork_run(command, config, output, *overrides, ranks=1, prepare=None):
+    """`uniter COMMAND`."""
+    arguments = [command, str(config), f"output={output}", *overrides]
+    return fork(partial(main, arguments), ranks, prepare)
 
 
 def finish(command, config, output, *overrides, ranks=1, prepare=None):
@@ -89,7 +97,7 @@ def _killed_afterwards():
             process.kill()
 
 
-def _run(arguments, environment, log, prepare, rank):
+def _run(program, environment, log, prepare, rank):
     os.environ.update(environment, OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     with log.open("a") as file:
@@ -98,6 +106,6 @@ def _run(arguments, environment, log, prepare, rank):
     atexit._clear()
     if prepare:
         prepare(rank)
-    status = main(arguments)
+    status = program()
     atexit._run_exitfuncs()  # as a program would, and a forked process does not
     sys.exit(status)

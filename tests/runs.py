@@ -31,12 +31,12 @@ def free_port():
 
 
 @contextmanager
-def start_launcher(launcher, *arguments, ranks=2):
+def start_launcher(launcher, *arguments, ranks=2, program=("--module", "uniter")):
     """`uniter ARGUMENTS` under the real `deepspeed` or `torchrun`. Leaves nothing running."""
     count = {"deepspeed": "--num_gpus", "torchrun": "--nproc_per_node"}[launcher]
     module = {"deepspeed": "deepspeed.launcher.runner", "torchrun": "torch.distributed.run"}
     command = [sys.executable, "-m", module[launcher], f"{count}={ranks}"]
-    command += ["--master_addr=127.0.0.1", f"--master_port={free_port()}", "--module", "uniter"]
+    command += ["--master_addr=127.0.0.1", f"--master_port={free_port()}", *program]
     with subprocess.Popen(
         list(map(str, [*command, *arguments])),
         env=os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"},
@@ -53,8 +53,8 @@ def start_launcher(launcher, *arguments, ranks=2):
                 process.kill()
 
 
-def launch(*arguments, ranks=2, launcher="deepspeed"):
-    with start_launcher(launcher, *arguments, ranks=ranks) as process:
+def launch(*arguments, ranks=2, launcher="deepspeed", **options):
+    with start_launcher(launcher, *arguments, ranks=ranks, **options) as process:
         out, err = process.communicate(timeout=300)
     return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 

@@ -1,9 +1,7 @@
 """The objective of docs/extending.md, run as it is written but on a small model from scratch."""
 
 import json
-import os
-import subprocess
-import sys
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -14,7 +12,8 @@ import yaml
 from transformers import BertTokenizer
 
 from tests.docs.pages import blocks, run_python
-from tests.runs import free_port, log_lines, weights
+from tests.forks import fork, on_cpu
+from tests.runs import log_lines, weights
 from uniter import Predictor, UniterForPreTraining
 from uniter.bench.generated import SPECIAL_TOKENS
 from uniter.data.examples import write_examples
@@ -87,14 +86,11 @@ def test_it_trains_and_its_model_opens_in_a_program_without_it(caplog):
     assert scores == {name: score for name, score in expected.items() if "word_order" not in name}
 
 
+@on_cpu
 @pytest.mark.slow
 def test_it_trains_on_two_ranks_under_zero_1():
-    Path("order.py").write_text(f"{PROGRAM}\n{EVALUATION}")
-    # Unlike subprocess's own timeout, this one ends the ranks too.
-    command = ["timeout", "300", sys.executable, "-m", "deepspeed.launcher.runner", "--num_gpus=2"]
-    command += ["--master_addr=127.0.0.1", f"--master_port={free_port()}", "order.py"]
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run(command, env=environment, check=True)
+    ended = fork(partial(exec, f"{PROGRAM}\n{EVALUATION}", {"__name__": "manual"}), ranks=2)
+    assert ended.statuses == [0, 0], ended.messages
     record = json.loads((RUN / "run.json").read_text())
     assert (record["engine"], record["world_size"], record["zero_stage"]) == ("deepspeed", 2, 1)
 

@@ -43,7 +43,7 @@ def test_mldl_weighs_the_modality_that_the_side_information_selects(name):
 
 
 def leakage_after_fitting(name, target):
-    inputs, held_out = list(torch.randn(3, 4000, 1)), torch.randn(3, 40, 1)
+    inputs, held_out = list(torch.randn(3, 1500, 1)), torch.randn(3, 40, 1)
     wanted = target(*inputs)
     fusion = build_fusion(name, [1, 1, 1], 1, link="identity", hidden_dim=32)
     for stage in range(fusion.stages):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from functools import cache
 
 import pytest
 
@@ -11,19 +12,19 @@ from uniter.train.evaluate import evaluate
 
 # Task, overrides, metric, and what it must reach on held-out images. Comments give chance.
 CASES = {
-    "vqa": ("vqa", [], "accuracy", 0.95),  # 0.25
-    "softmax": ("vqa", ["task.loss=softmax"], "accuracy", 0.95),
-    "classification": ("classification", [], "macro_f1", 0.95),
-    "multilabel": ("multilabel", [], "samples_f1", 0.9),  # 0.7
-    "regression": ("regression", [], "correlation", 0.95),
-    "snli-ve": ("snli-ve", [], "accuracy", 0.95),  # 0.6
+    "vqa": ("vqa", ["steps=80"], "accuracy", 0.95),  # 0.25
+    "softmax": ("vqa", ["task.loss=softmax", "steps=80"], "accuracy", 0.95),
+    "classification": ("classification", ["steps=80"], "macro_f1", 0.95),
+    "multilabel": ("multilabel", ["steps=100"], "samples_f1", 0.9),  # 0.7
+    "regression": ("regression", ["steps=80"], "correlation", 0.95),
+    "snli-ve": ("snli-ve", ["steps=100"], "accuracy", 0.95),  # 0.6
     "triplet": ("nlvr2", ["task.variant=triplet", "steps=300"], "accuracy", 0.9),  # 0.5
-    "pair": ("nlvr2", ["task.variant=pair", "steps=300"], "accuracy", 0.9),
-    "pair-attn": ("nlvr2", ["steps=300"], "accuracy", 0.9),
-    "vcr": ("vcr", ["steps=400", "examples_per_step=8"], "q_a", 0.9),  # 0.25
-    "referring": ("referring", ["steps=300"], "accuracy", 0.9),  # 0.36
-    "hinge": ("referring", ["task.loss=hinge", "task.mlp=2", "steps=300"], "accuracy", 0.9),
-    "retrieval": ("retrieval", ["steps=300"], "image_r@10", 0.9),  # 0.25
+    "pair": ("nlvr2", ["task.variant=pair", "steps=200"], "accuracy", 0.9),
+    "pair-attn": ("nlvr2", ["steps=200"], "accuracy", 0.9),
+    "vcr": ("vcr", ["steps=300", "examples_per_step=8"], "q_a", 0.9),  # 0.25
+    "referring": ("referring", ["steps=200"], "accuracy", 0.9),  # 0.36
+    "hinge": ("referring", ["task.loss=hinge", "task.mlp=2", "steps=200"], "accuracy", 0.9),
+    "retrieval": ("retrieval", ["steps=200"], "image_r@10", 0.9),  # 0.25
     "hard": (
         "retrieval",
         ["steps=300", "task.candidates=3", "task.negatives=2", "examples_per_step=16"],
@@ -37,11 +38,13 @@ CASES = {
 def trained(problems, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
 
+    @cache
     def trained(case):
         """The run's folder, and a function that evaluates its model."""
         task, overrides, *_ = CASES[case]
         assert finetune(problems.config(task), folder / case, *overrides) == 0
 
+        @cache
         def score(split):
             data = problems.folder / task, problems.folder / "features"
             out = folder / case / split

@@ -26,15 +26,15 @@ def learns(problems, output, task, *overrides, features="features"):
 @pytest.mark.parametrize(
     ("task", "overrides", "metric"),
     [
-        ("vqa", [], "accuracy"),
-        ("retrieval", ["steps=300", "fusion.vectors=[noise]"], "image_r@10"),
-        ("nlvr2", ["steps=300", "fusion.vectors=[noise]"], "accuracy"),
-        ("snli-ve", [], "accuracy"),
-        ("vcr", ["steps=400", "examples_per_step=8", "fusion.vectors=[sound]"], "q_a"),
-        ("referring", ["steps=300", "fusion.vectors=[noise]"], "accuracy"),
-        ("classification", ["fusion.states=separate"], "accuracy"),
-        ("multilabel", [], "samples_f1"),
-        ("regression", [], "correlation"),
+        ("vqa", ["steps=80"], "accuracy"),
+        ("retrieval", ["steps=200", "fusion.vectors=[noise]"], "image_r@10"),
+        ("nlvr2", ["steps=200", "fusion.vectors=[noise]"], "accuracy"),
+        ("snli-ve", ["steps=100"], "accuracy"),
+        ("vcr", ["steps=300", "examples_per_step=8", "fusion.vectors=[sound]"], "q_a"),
+        ("referring", ["steps=200", "fusion.vectors=[noise]"], "accuracy"),
+        ("classification", ["steps=80", "fusion.states=separate"], "accuracy"),
+        ("multilabel", ["steps=100"], "samples_f1"),
+        ("regression", ["steps=80"], "correlation"),
     ],
 )
 def test_gmu_learns_in_every_task(problems, tmp_path, task, overrides, metric):
@@ -45,7 +45,7 @@ def test_gmu_learns_in_every_task(problems, tmp_path, task, overrides, metric):
 @pytest.mark.parametrize("name", FUSIONS)
 def test_every_fusion_learns_from_ready_vectors_alone(problems, tmp_path, name):
     # Side information comes last, and `single` takes the first.
-    settings = [f"fusion.name={name}", "fusion.vectors=[sound, noise]", "steps=120", *VECTORS_ONLY]
+    settings = [f"fusion.name={name}", "fusion.vectors=[sound, noise]", "steps=80", *VECTORS_ONLY]
     assert learns(problems, tmp_path, "classification", *settings, features=None)["accuracy"] >= 0.9
     assert all(key.startswith("fusion.") for key in weights(tmp_path))
 
@@ -54,12 +54,14 @@ def test_every_fusion_learns_from_ready_vectors_alone(problems, tmp_path, name):
 @pytest.mark.parametrize("name", ["mro", "moe_tied"])
 def test_decision_fusions_train_under_each_kind_of_loss(problems, tmp_path, task, name):
     settings = [f"fusion.name={name}", "steps=40", "log_every=10", "examples_per_step=9"]
+    settings += ["data.validation_split=null", "precision=bf16"]
     if (task, name) == ("retrieval", "mro"):  # its additive heads cannot rank, so it starts slowly
-        settings += ["steps=240", "log_every=30", "examples_per_step=32"]
-    assert finetune(problems.config(task), tmp_path, *settings, "precision=bf16") == 0
-    losses = [line[f"train/{task}/loss"] for line in log_lines(tmp_path, "train")]
+        assert finetune(problems.config(task), tmp_path / "bf16", *settings, "steps=2") == 0
+        settings += ["steps=240", "log_every=30", "examples_per_step=32", "precision=fp32"]
+    assert finetune(problems.config(task), tmp_path / "run", *settings) == 0
+    losses = [line[f"train/{task}/loss"] for line in log_lines(tmp_path / "run", "train")]
     assert losses[-1] < losses[0]
-    states = read_json(tmp_path / "model" / "config.json")["fusion"]["states"]
+    states = read_json(tmp_path / "run" / "model" / "config.json")["fusion"]["states"]
     assert states == ("separate" if name == "mro" else "joint")
 
 

@@ -1,4 +1,4 @@
-"""Two ranks, most under the real launcher, and accumulation, against one process with one pack."""
+"""Two ranks under each ZeRO stage, and accumulation, against one process with one pack."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from tests.forks import finish, fork_run
 from tests.runs import (
     assert_same_run,
     interrupted_copy,
-    launch_run,
+    launch,
     log_lines,
     pretrain,
     weights,
@@ -20,6 +20,16 @@ from uniter import UniterForPreTraining
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="starts two ranks on the CPU")
 
 SEVERAL_PACKS = "tokens_per_pack=60"
+EVERY_STAGE = """
+import sys
+from pathlib import Path
+
+from uniter.cli.main import main
+
+for zero in "zero1", "zero2", "zero3":
+    output = Path(__file__).with_name(zero)
+    assert main([*sys.argv[1:], f"deepspeed={zero}", f"output={output}"]) == 0
+"""
 
 
 @pytest.fixture(scope="module")
@@ -52,26 +62,29 @@ def test_accumulation(small_config, one_process, tmp_path):
     assert_same_run(tmp_path, one_process)
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
-def test_two_ranks_with_accumulation(small_config, one_process, tmp_path, stage):
-    run = tmp_path / "run"
-    launch_run(
-        "pretrain", small_config, run, f"deepspeed=zero{stage}", SEVERAL_PACKS, "save_every=5"
-    )
-    record = json.loads((run / "run.json").read_text())
-    assert (record["engine"], record["world_size"], record["zero_stage"]) == ("deepspeed", 2, stage)
-    assert_same_run(run, one_process)
-    assert_plain_export(run, one_process)
+def test_two_ranks_with_accumulation_under_the_launcher(small_config, one_process, tmp_path):
+    """One launch serves every stage, as starting takes far longer than training."""
+    (script := tmp_path / "stages.py").write_text(EVERY_STAGE)
+    result = launch("pretrain", small_config, SEVERAL_PACKS, "save_every=5", program=[script])
+    assert result.returncode == 0, result.stdout + result.stderr
 
-    resumed = interrupted_copy(run, tmp_path / "resumed", step=5)
-    assert pretrain(small_config, resumed) == 0
-    assert_same_run(resumed, one_process)
+    for stage in 1, 2, 3:
+        run = tmp_path / f"zero{stage}"
+        record = json.loads((run / "run.json").read_text())
+        assert (record["engine"], record["world_size"]) == ("deepspeed", 2)
+        assert record["zero_stage"] == stage
+        assert_same_run(run, one_process)
+        assert_plain_export(run, one_process)
+
+        resumed = interrupted_copy(run, tmp_path / f"resumed{stage}", step=5)
+        assert pretrain(small_config, resumed) == 0
+        assert_same_run(resumed, one_process)
 
 
 @pytest.mark.parametrize("stage", [1, 3])
 def test_two_ranks_resume_from_one_process(small_config, one_process, tmp_path, stage):
     resumed = interrupted_copy(one_process, tmp_path / "resumed", step=5)
-    launch_run("pretrain", small_config, resumed, f"deepspeed=zero{stage}")
+    finish("pretrain", small_config, resumed, f"deepspeed=zero{stage}", ranks=2)
     assert_same_run(resumed, one_process)
 
 

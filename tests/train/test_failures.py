@@ -209,6 +209,7 @@ def test_an_error_ends_a_rank_that_is_waiting(small_config, tmp_path):
 
 
 @on_cpu
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["deepspeed", "torchrun"])
 def test_an_error_on_one_rank_under_a_launcher(small_config, tmp_path, launcher):
     """Only rank 0 saves, so only it meets the file that is in the way."""

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -10,16 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.forks import finish
-from tests.runs import (
-    assert_same_run,
-    finetune,
-    interrupted_copy,
-    launch,
-    launch_run,
-    log_lines,
-    weights,
-)
+from tests.forks import finish, fork
+from tests.runs import assert_same_run, finetune, interrupted_copy, log_lines, weights
 from uniter.cli.main import main
 from uniter.config import CONFIGS
 from uniter.files import read_json, sha256
@@ -191,8 +184,7 @@ def test_two_ranks_match_one_process(problems, tmp_path, task, stage, overrides)
     settings = ["steps=4", "examples_per_step=7", "log_every=1", "optimizer.eps=1e-3", *overrides]
     assert finetune(problems.config(task), tmp_path / "one", *settings) == 0
     settings += [f"deepspeed=zero{stage}", "tokens_per_pack=130"]
-    start = launch_run if task == "vcr" else finish  # forks are far quicker than a launcher
-    start("finetune", problems.config(task), tmp_path / "two", *settings, ranks=2)
+    finish("finetune", problems.config(task), tmp_path / "two", *settings, ranks=2)
     assert_same_run(tmp_path / "two", tmp_path / "one")
 
 
@@ -201,8 +193,9 @@ def test_two_ranks_evaluate_each_example_once(run, problems, tmp_path):
     data = problems.folder / "vqa", problems.folder / "features"
     evaluate(run / "model", *data, out=tmp_path / "one", precision="fp32")
     options = ["--examples", data[0], "--features", data[1], "--precision=fp32"]
-    result = launch("evaluate", run / "model", *options, "--out", tmp_path / "two")
-    assert result.returncode == 0, result.stderr
+    arguments = ["evaluate", run / "model", *options, "--out", tmp_path / "two"]
+    ended = fork(partial(main, list(map(str, arguments))), ranks=2)
+    assert ended.statuses == [0, 0], ended.messages
     for name in ("scores.json", "submission.json"):
         assert read_json(tmp_path / "two" / name) == read_json(tmp_path / "one" / name)
 

@@ -9,8 +9,9 @@ import torch
 from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
+from tests.forks import finish, on_cpu
 from tests.inference.predict.test_tasks import rows_of
-from tests.runs import assert_same_run, finetune, interrupted_copy, launch_run, log_lines, weights
+from tests.runs import assert_same_run, finetune, interrupted_copy, log_lines, weights
 from tests.tasks.problems import COLOURS, KINDS
 from uniter import PhotoSearch, Predictor, UniterForClassification
 from uniter.analysis.analyse import analyse
@@ -125,11 +126,12 @@ def test_the_network_learns_the_rest_and_resumes(problems, tmp_path):
     torch.testing.assert_close(weights(resumed), weights(tmp_path / "a"))
 
 
+@on_cpu
 @pytest.mark.slow
 def test_two_ranks_under_zero_3_equal_one(problems, tmp_path):
     config, settings = problems.config("classification"), [*PROBE, "optimizer.eps=1e-4"]
     assert finetune(config, tmp_path / "one", *settings) == 0
-    launch_run("finetune", config, tmp_path / "two", *settings, "deepspeed=zero3")
+    finish("finetune", config, tmp_path / "two", *settings, "deepspeed=zero3", ranks=2)
     assert_same_run(tmp_path / "two", tmp_path / "one", tolerance=1e-4)
 
 

@@ -1,6 +1,5 @@
 """Every ZeRO stage starts from real weights as a plain run does, with the settings users get."""
 
-import gc
 import json
 from functools import partial
 
@@ -56,7 +55,6 @@ def starting_from(folder, start):
 
 def also_run(runs, rank):
     """In the same two processes, which saves starting them for each run."""
-    gc.freeze()  # DeepSpeed collects garbage many times as it starts
     for arguments in runs:
         assert main(arguments) == 0
         AcceleratorState._reset_state()  # which otherwise allows one run in a process
