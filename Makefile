@@ -4,7 +4,11 @@ PYTHON ?= $(shell for name in python$$(cat .python-version) python3; do \
 MAMBA ?= micromamba
 VARIANT ?= $(if $(shell command -v nvidia-smi),cuda,cpu)
 
-.PHONY: demo detectron2 test test-slow test-detectron2 gpu-wheels test-gpu lint lint-docker
+.PHONY: demo detectron2 bytecode test test-slow test-detectron2 test-rest gpu-wheels test-gpu \
+	lint lint-docker
+
+# Or each process that a test starts would compile the sources again.
+unexport PYTHONDONTWRITEBYTECODE
 
 demo: .venv/.installed
 	.venv/bin/uniter demo runs/demo
@@ -16,13 +20,17 @@ detectron2: .conda/detectron2/.installed-$(VARIANT)
 PYTEST = OMP_NUM_THREADS=1 .venv/bin/python -m pytest -n 2 --dist worksteal
 
 test: .venv/.installed
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow and not detectron2"
 
 test-slow: .venv/.installed
 	$(PYTEST) -m slow
 
 test-detectron2: .venv/.installed detectron2
 	$(PYTEST) -m detectron2
+
+# All that `make test` leaves out, in one session.
+test-rest: .venv/.installed detectron2
+	$(PYTEST) -m "slow or detectron2"
 
 # For a GPU image without a network. Carry .wheels there with the checkout, and run .ci/gpu.
 gpu-wheels: .venv/.installed
@@ -40,6 +48,10 @@ lint: .venv/.installed
 
 lint-docker:
 	npx --yes dockerfile-utils@0.16.3 lint docker/Dockerfile
+
+# After an install with PIP_COMPILE=no. As pip does, this passes over files that do not compile.
+bytecode: .venv/.installed
+	.venv/bin/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 
 .venv/.installed: pyproject.toml .python-version
 	$(PYTHON) -m venv --clear .venv

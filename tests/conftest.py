@@ -1,26 +1,25 @@
+"""Heavy imports wait for their use, or xdist would load them before it starts any worker."""
+
 import json
 import logging
 import os
 from pathlib import Path
 
 import pytest
-import torch
 import yaml
 from hypothesis import settings
 
-from tests.tasks.problems import Problems
-from uniter.bench.generated import Lengths, generate
 from uniter.errors import UniterError
-from uniter.extract.detectors.child_process import find_python
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("seeded")
 
-# With pytest's handlers on this logger, torch would describe each tensor that it traces.
-torch._logging._internal.trace_log = logging.Logger("torch.__trace")
-
 
 def pytest_runtest_setup(item):
+    import torch
+
+    from uniter.extract.detectors.child_process import find_python
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")
     if item.get_closest_marker("detectron2"):
@@ -50,9 +49,27 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def no_waiting_for_the_disk():
+    """Only a power cut would show the difference. Other processes that tests start still wait."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quiet_tracing():
+    """With pytest's handlers on this logger, torch would describe each tensor that it traces."""
+    import torch
+
+    torch._logging._internal.trace_log = logging.Logger("torch.__trace")
+
+
 @pytest.fixture(scope="session")
 def small_data(tmp_path_factory):
     """Generate `examples`, `features` and `tokenizer`, in sizes that two ranks cannot halve."""
+    from uniter.bench.generated import Lengths, generate
+
     folder = tmp_path_factory.mktemp("small_data")
     regions = Lengths(minimum=2, mean=7, deviation=4, maximum=20)
     generate(folder, 40, 101, feature_size=25, num_classes=7, regions=regions, validation_images=7)
@@ -93,4 +110,6 @@ def small_config(small_data):
 
 @pytest.fixture(scope="session")
 def problems(tmp_path_factory):
+    from tests.tasks.problems import Problems
+
     return Problems(tmp_path_factory.mktemp("problems"))

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from uniter import UniterConfig, UniterForPreTraining
+
 REGISTERED = """
 from transformers import MODEL_FOR_PRETRAINING_MAPPING, PROCESSOR_MAPPING, AutoConfig
 from transformers.pipelines import PIPELINE_REGISTRY
@@ -32,7 +34,15 @@ def run_as_uniter(program, folder):
 
 
 def test_a_bare_import_loads_no_torch_and_registers_later(tmp_path):
-    program = "import uniter\nassert 'torch' not in sys.modules"
+    config = UniterConfig.from_preset("tiny", vocab_size=9, feature_size=4)
+    UniterForPreTraining(config).save_pretrained(tmp_path / "model")
+    program = f"""
+import uniter
+assert "torch" not in sys.modules
+import transformers
+model = transformers.AutoModel.from_pretrained({str(tmp_path / "model")!r})
+assert type(model).__name__ == "UniterModel"
+"""
     run_as_uniter(f"{program}{REGISTERED}from uniter import Predictor", tmp_path)
 
 

@@ -1,8 +1,6 @@
 import json
 import os
 import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -48,13 +46,6 @@ def test_saving_keeps_weights_and_ties(model, folder):
     assert again.cls.predictions.decoder.weight is again.uniter.embeddings.word_embeddings.weight
     assert again.feat_regress.projection is again.uniter.img_embeddings.img_linear.weight
     assert json.loads((folder / "config.json").read_text())["format_version"] == 1
-
-
-def test_importing_uniter_is_enough_for_the_auto_classes(folder):
-    code = "import uniter, transformers, sys\n"
-    code += "print(type(transformers.AutoModel.from_pretrained(sys.argv[1])).__name__)"
-    result = subprocess.run([sys.executable, "-c", code, folder], capture_output=True, text=True)
-    assert result.stdout.strip() == "UniterModel", result.stderr
 
 
 def test_a_hub_id_is_read_from_the_hubs_cache(model, folder, tmp_path):

@@ -88,6 +88,7 @@ def test_packs_give_the_padded_calls_losses_and_gradients(small_config, objectiv
     )
 
 
+@pytest.mark.slow
 def test_compiled_blocks_match_eager_ones_and_compile_once(small_config):
     torch.compiler.reset()
     model, task = build(small_config)

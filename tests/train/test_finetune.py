@@ -174,7 +174,7 @@ def test_from_the_originals_files_to_a_submission(real_data, tmp_path):
 @pytest.mark.parametrize(
     ("task", "stage", "overrides"),
     [
-        ("retrieval", 3, ["task.candidates=4", "task.negatives=2"]),
+        ("retrieval", 3, ["task.candidates=4", "task.negatives=2", "task.validation_images=20"]),
         ("nlvr2", 3, ["optimizer.head_multiplier=3"]),
         ("referring", 3, ["fusion={name: smro, vectors: [sound], options: {branch: lmf}}"]),
         ("vcr", 2, ["model.freeze_encoder=true"]),
