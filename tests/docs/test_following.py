@@ -69,6 +69,7 @@ def follow(page, capsys):
 
 
 @pytest.mark.hub
+@pytest.mark.slow
 def test_a_reader_gets_what_the_pages_promise(scenes, capsys):
     """One folder serves all pages, as each goes on from the tutorial's data and models."""
     printed = follow("docs/tutorial.md", capsys)
