@@ -24,6 +24,7 @@ from uniter.train.config_file import load_config
 from uniter.train.engine import World
 
 ONE_PASS = "data.small.mix=null", "examples_per_step=12", "one_pass.group=4"
+SAMPLED = "one_pass.sampled_words=30"
 EVERYTHING = "one_pass.weights={mrfr: 1, mrc: 1, mrc_kl: 7, wra: 0.1}"
 
 
@@ -197,7 +198,7 @@ def test_the_sampled_softmax_estimates_the_whole_one(small_config):
     [((), "zero3"), ((EVERYTHING, "one_pass.hard_negatives=1"), "zero1")],
 )
 def test_a_run_resumes_exactly_and_is_the_same_on_two_ranks(small_config, tmp_path, settings, zero):
-    settings = (*ONE_PASS, *settings, "one_pass.sampled_words=30", "steps=4", "save_every=2")
+    settings = (*ONE_PASS, *settings, SAMPLED, "steps=4", "save_every=2")
     whole = tmp_path / "whole"
     assert pretrain(small_config, whole, *settings) == 0
     assert pretrain(small_config, interrupted_copy(whole, tmp_path / "cut", 2), *settings) == 0

@@ -50,6 +50,7 @@ def test_vcr_second_stage_masks_each_segment_and_keeps_the_mlm_head(problems, tm
     def start(table, data_format, **model):
         examples, folder = problems.config(table).with_suffix(""), problems.folder
         data = {"examples": examples, "features": folder / "features", "format": data_format}
+        data["mix"] = {"mlm": 1}
         model |= {"tokenizer": str(folder / "tokenizer")}
         config = PretrainConfig(output="unused", steps=1, model=model, data={"vcr": data})
         return build_pretraining(config, World("fp32"))

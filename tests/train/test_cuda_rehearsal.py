@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tests.tasks.test_one_pass import EVERYTHING, ONE_PASS, SAMPLED
 from uniter.batch import map_tensors
 from uniter.model.encoder import encoder_of
 from uniter.ops import attention
@@ -97,6 +98,12 @@ def test_every_objective(small_config, overrides, monkeypatch):
     packs = [source.packer.load(source.step(0, 4)).packs[0] for source in task.sources]
     assert len({name for pack in packs for name in pack.targets}) == 6
     rehearse(model, packs, monkeypatch)
+
+
+def test_one_pass(small_config, overrides, monkeypatch):
+    config = load_config(PretrainConfig, small_config, [*overrides, *ONE_PASS, EVERYTHING, SAMPLED])
+    model, _, task = build_pretraining(config, World("fp32"))
+    rehearse(model, task.step(0).packs, monkeypatch)
 
 
 @pytest.mark.parametrize("case", TASKS)

@@ -8,6 +8,7 @@ import torch
 
 from tests.pretend_gpu import Traces, attention_from_offsets
 from tests.runs import log_lines, pretrain
+from tests.tasks.test_one_pass import EVERYTHING, ONE_PASS, SAMPLED
 from uniter.batch import Layout, map_tensors, tensors_of
 from uniter.files import read_json
 from uniter.train.config import FinetuneConfig, PretrainConfig
@@ -43,8 +44,9 @@ def like_a_gpu(monkeypatch):
     monkeypatch.setattr("uniter.model.encoder.prepare_attention", attention_from_offsets)
 
 
-def test_every_objective_can_be_recorded(small_config, like_a_gpu, monkeypatch):
-    overrides = ["output=unused", "model.dropout=0.1", "steps=16"]
+@pytest.mark.parametrize("recipe", [["steps=16"], ["steps=4", *ONE_PASS, EVERYTHING, SAMPLED]])
+def test_every_objective_can_be_recorded(small_config, like_a_gpu, monkeypatch, recipe):
+    overrides = ["output=unused", "model.dropout=0.1", *recipe]
     config = load_config(PretrainConfig, small_config, overrides)
     model, _, task = build_pretraining(config, World("fp32"))
     assert_replays_train_alike(model, task, config, config.steps, monkeypatch)

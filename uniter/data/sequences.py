@@ -110,7 +110,7 @@ class Sequences:
         counts = self.store.counts[self.images.ravel()]
         owners, places = np.arange(len(counts)).repeat(counts), ranges(0 * counts, counts)
         kept = np.empty(len(owners), bool)
-        kept[np.lexsort([rng.random(len(owners)), owners])] = places < share * counts[owners]
+        kept[np.argsort(owners + rng.random(len(owners)))] = places < share * counts[owners]
         return replace(self, kept=kept, masked_regions=np.zeros(kept.sum(), bool))
 
     def for_scoring(self) -> Self:
@@ -132,8 +132,8 @@ class Sequences:
             Layout.of(self.text_lengths, self.region_counts, capacity),
             input_ids=padded(self.input_ids, text),
             token_type_ids=padded(self.token_type_ids, text),
-            region_features=self._join("features", self.views("features"), regions),
-            region_boxes=self._join("boxes", self.views("boxes"), regions),
+            region_features=self._join("features", regions, self.kept),
+            region_boxes=self._join("boxes", regions, self.kept),
             region_type_ids=padded(region_types, regions),
             masked_regions=padded(self.masked_regions, regions),
             vectors=self.read_vectors(capacity.sequences),
@@ -145,14 +145,14 @@ class Sequences:
 
     def read_masked(self, name: str, rows: int) -> Tensor:
         """Return [rows, ...]: the store's array `name` for the masked regions, then zeros."""
-        counts, views = self._image_counts.ravel(), self.views(name)
-        owners = np.arange(len(counts)).repeat(counts)[self.masked_regions].tolist()
-        places = ranges(np.zeros_like(counts), counts)[self.masked_regions].tolist()
-        parts = [views[owner][i : i + 1] for owner, i in zip(owners, places, strict=True)]
-        return self._join(name, parts, rows)
+        if self.kept is None:
+            return self._join(name, rows, self.masked_regions)
+        which = self.kept.copy()
+        which[self.kept] = self.masked_regions
+        return self._join(name, rows, which)
 
     def views(self, name: str) -> list[np.ndarray]:
-        """Return the store's array `name` for each image of each sequence."""
+        """Return the store's array `name` for each image of each sequence, with all its regions."""
         images = self.images.ravel()
         views = self.store.views(name, images)
         if self.is_scored:
@@ -165,17 +165,25 @@ class Sequences:
                         "`uniter check STORE` finds all such images."
                     )
                 is_checked[images[i]] = True
-        if self.kept is None:
-            return views
-        ends = self.store.counts[images].cumsum().tolist()
-        return [v[self.kept[end - len(v) : end]] for v, end in zip(views, ends, strict=True)]
+        return views
 
-    def _join(self, name: str, parts: list[np.ndarray], rows: int) -> Tensor:
-        """Return parts of the store's array `name` end to end, then zeros up to `rows` rows."""
+    def _join(self, name: str, rows: int, which: np.ndarray | None) -> Tensor:
+        """Return [rows, ...]: the store's array `name` for `which` regions, or all, then zeros."""
         joined = _allocate(self.store.manifest.shapes(rows)[name], np.dtype(DTYPES[name]))
-        array, filled = joined.numpy(), sum(map(len, parts))
-        if parts:
-            np.concatenate(parts, out=array[:filled])
+        array, views, filled = joined.numpy(), self.views(name), 0
+        if which is not None:
+            counts = self.store.counts[self.images.ravel()]
+            places, ends = (
+                ranges(0 * counts, counts)[which],
+                np.r_[0, which.cumsum()][counts.cumsum()],
+            )
+            for view, end in zip(views, ends.tolist(), strict=True):
+                # In any other mode, NumPy would copy the rows twice.
+                view.take(places[filled:end], axis=0, out=array[filled:end], mode="clip")
+                filled = end
+        elif views:
+            filled = sum(map(len, views))
+            np.concatenate(views, out=array[:filled])
         array[filled:] = 0
         return joined
 
