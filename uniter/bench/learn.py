@@ -26,7 +26,7 @@ SCENES = 6000
 POINTS = 4  # on each run's curve
 STEP_RATIO = 4  # the paper's recipe takes this many times the steps of ours
 # For tiny, the best of a search on Flickr8k's dev photos. The others are the paper's.
-PAPER_RATES = {"tiny": 1e-3, "base": 5e-5, "large": 5e-5}
+PAPER_RATES = {"tiny": 5e-4, "base": 5e-5, "large": 5e-5}
 TITLES = {"mlm": "MLM accuracy", "itm": "ITM accuracy", "recall": "Zero-shot mean recall"}
 LABELS = {"paper": "The paper's", "default": "One pass", "equal-time": "One pass, in equal time"}
 
