@@ -188,8 +188,9 @@ def plot_runs(runs: dict[str, list[Result]], file: Path) -> None:
             ends = [(result[clock], result["scores"][score]) for result in results]
             axes.plot(*zip(*ends, strict=True), f"oC{colour}", label=LABELS[name])
             for result in results:
-                curve = [(p[clock], p[score]) for p in result["curve"] if p[score] is not None]
-                axes.plot(*zip(*curve, strict=True), f"C{colour}", alpha=0.4)
+                curve = [point for point in result["curve"] if point[score] is not None]
+                times, scores = ([point[key] for point in curve] for key in (clock, score))
+                axes.plot(times, scores, f"C{colour}", alpha=0.4)
         axes.set(title=title, xlabel="CPU seconds" if clock == "cpu_seconds" else "Seconds")
         axes.set_xlim(left=0)
     figure.axes[-1].legend()
