@@ -116,6 +116,16 @@ def test_vqa_predicts_as_torch_does_from_standard_operators(vqa):
     assert b"uniter/model" not in (vqa / "onnx/model.onnx").read_bytes()  # in a stack trace
 
 
+def test_batches_on_threads_of_their_own_give_the_same_answers(vqa, monkeypatch):
+    examples = examples_for(alone := Predictor.from_pretrained(vqa / "onnx", "cpu"), 9)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    threaded = Predictor.from_pretrained(vqa / "onnx", "cpu")
+    alone.cpu_tokens = threaded.cpu_tokens = 20
+    for answers, wanted in zip(threaded.batch(examples), alone.batch(examples), strict=True):
+        assert answers == [a | {"score": pytest.approx(a["score"], abs=1e-6)} for a in wanted]
+    assert "single_threaded" in vars(threaded.model)
+
+
 @pytest.mark.slow
 def test_int8_is_close_and_does_not_depend_on_the_batch(vqa, tmp_path):
     assert 1e-4 < export(vqa / "model", tmp_path, int8=True) < 0.1

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NoReturn, Self
@@ -21,8 +22,8 @@ FILE = "model.onnx"
 VECTORS, MASKS = "vectors/", "masks/"  # before a ready vector's name, in the graph's inputs
 # Each kind of type id, the mask of its real positions, and its default.
 TYPE_IDS = {"token_type_ids": ("attention_mask", 0), "region_type_ids": ("region_mask", 1)}
-# A batch's tokens times the model's width, for each thread. Small batches have little padding.
-STATES_PER_THREAD = 128 * 768
+# A batch's tokens times the model's width. Small batches have little padding.
+STATES_PER_BATCH = 256 * 768
 SESSION_SETTINGS = {
     "session.load_model_format": "ONNX",
     # A graph can name other files as its weights. It finds none in this, which is no folder.
@@ -38,25 +39,39 @@ class OnnxModel:
 
     def __init__(self, file: Path, config: UniterConfig) -> None:
         self.file, self.config = file, config
+        self.batch_tokens = STATES_PER_BATCH // config.hidden_size
         require_extra("onnxruntime")
+        self._open(torch.get_num_threads())
+        self._names = {argument.name for argument in self._session.get_inputs()}
+        with torch.device("meta"):  # Its class says how to read the logits.
+            self._head: Any = task_class(config).model_class(config)
+
+    def _open(self, threads: int) -> None:
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads = torch.get_num_threads()
-        self.batch_tokens = STATES_PER_THREAD * max(threads, 2) // config.hidden_size
+        options.intra_op_num_threads = self.threads = threads
         options.log_severity_level = 4  # Its errors come as exceptions too.
         for setting in SESSION_SETTINGS.items():
             options.add_session_config_entry(*setting)
         try:
             self._session = onnxruntime.InferenceSession(
-                file.read_bytes(), options, ["CPUExecutionProvider"], enable_fallback=False
+                self.file.read_bytes(), options, ["CPUExecutionProvider"], enable_fallback=False
             )
         except Exception as error:  # onnxruntime's have no base of their own
             self._refuse(error)
         self._session._model_bytes = None  # a second copy of the weights
-        self._names = {argument.name for argument in self._session.get_inputs()}
-        with torch.device("meta"):  # Its class says how to read the logits.
-            self._head: Any = task_class(config).model_class(config)
+
+    @cached_property
+    def single_threaded(self) -> Self:
+        """Return a copy, with weights of its own, that many threads can call side by side.
+
+        That is faster than all threads on one batch, which wait for each other at every operator.
+        """
+        model = object.__new__(type(self))
+        vars(model).update(vars(self))
+        model._open(threads=1)
+        return model
 
     def __call__(self, **inputs: Any) -> TaskOutput | PreTrainingOutput:
         """Return the logits. A pretrained model's "mlm" are those at the mask tokens."""

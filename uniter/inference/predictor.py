@@ -2,8 +2,11 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from threading import Lock
 from typing import Any, Self
 
 import numpy as np
@@ -185,11 +188,26 @@ class Predictor:
         for start in range(0, len(order), SORTED_EXAMPLES):
             examples = order[start : start + SORTED_EXAMPLES]
             predictions: dict[int, Prediction] = {}
-            with torch.inference_mode(), self.fast_paths(len(order)):
-                for batch in self._batches(task, examples):
-                    answers = task.predict(self.model, dict(self.inputs(task, batch)), batch, top)
+            with self.fast_paths(len(order)):
+                batches = self._batches(task, examples)
+                for batch, answers in zip(batches, self._answers(task, batches, top), strict=True):
                     predictions.update(zip(batch, answers, strict=True))
             yield from (predictions[example] for example in examples)
+
+    def _answers(self, task: Task, batches: list[np.ndarray], top: int) -> list[list[Prediction]]:
+        """Predict each batch. An export takes one on each thread, if there are enough."""
+
+        @torch.inference_mode()
+        def answer(model: Any, batch: np.ndarray) -> list[Prediction]:
+            with reading:  # Stores and text towers are not made for several threads.
+                inputs = dict(self.inputs(task, batch))
+            return task.predict(model, inputs, batch, top)
+
+        model, reading = self.model, Lock()
+        if not (isinstance(model, OnnxModel) and 1 < model.threads <= len(batches)):
+            return [answer(model, batch) for batch in batches]
+        with ThreadPoolExecutor(model.threads) as pool:
+            return list(pool.map(partial(answer, model.single_threaded), batches))
 
     @contextmanager
     def fast_paths(self, examples: int) -> Iterator[None]:
