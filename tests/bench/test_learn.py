@@ -27,6 +27,6 @@ def test_both_recipes_train_on_generated_scenes_and_a_repeat_resumes(tmp_path, m
         for name in ("paper", "default")
     )
     assert (paper["steps"], paper["masking.words"], paper["data.captions.mix.itm"]) == (4, 0.15, 2)
-    assert (default["steps"], default["masking.words"]) == (1, 0.3)
+    assert (default["steps"], default["masking.words"]) == (2, 0.3)
     assert Image.open(plot).width > 500
     assert run() == result

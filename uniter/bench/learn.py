@@ -1,5 +1,6 @@
 """Pretrains with the paper's recipe and with ours, and compares their scores against time."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from uniter.train.pretrain import pretrain
 
 SCENES = 6000
 POINTS = 4  # on each run's curve
-STEP_RATIO = 4  # the paper's recipe takes this many times the steps of ours
+STEP_SHARE = 3 / 8  # of the paper's steps, which ours takes in under a third of the time
 # For tiny, the best of a search on Flickr8k's dev photos. The others are the paper's.
 PAPER_RATES = {"tiny": 5e-4, "base": 5e-5, "large": 5e-5}
 TITLES = {"mlm": "MLM accuracy", "itm": "ITM accuracy", "recall": "Zero-shot mean recall"}
@@ -98,7 +99,7 @@ class _Comparison:
         ]
         recipes = {
             "paper": (options.steps, paper),
-            "default": (-(-options.steps // STEP_RATIO), options.default),
+            "default": (math.ceil(options.steps * STEP_SHARE), options.default),
         }
         for seed in range(options.seeds):
             configs = {name: self._config(name, seed, *recipe) for name, recipe in recipes.items()}

@@ -64,9 +64,7 @@ def _add_learn_options(add: Any) -> None:
     add("--features", type=Path, help="their feature store")
     add("--split", help="on which the final models are scored (default: val)")
     add("--model", choices=["tiny", "base", "large"], help="default: tiny")
-    add(
-        "--steps", type=positive, help="of the paper's recipe (default: 2400); ours takes a quarter"
-    )
+    add("--steps", type=positive, help="of the paper's recipe (default: 2400); ours takes 3/8")
     add("--seeds", type=positive, help="runs of each recipe (default: 1)")
     add("--equal-time", action="store_true", help="also train ours for as long as the paper's")
     add("--recall-images", type=positive, help="how many are ranked (default: 200)")
