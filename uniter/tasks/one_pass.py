@@ -185,13 +185,13 @@ def swap_images(photos: np.ndarray, swaps: np.ndarray, scores: np.ndarray) -> np
     """Return [examples], whose image each one shows. Every image is shown once, in its group.
 
     Args:
-        photos: [examples], equal for copies of one photo, which never stand in for each other.
-        swaps: [examples], who takes part. One for whom no other photo is left keeps its own.
+        photos: [examples], equal for copies of one photo.
+        swaps: [examples], who takes part. One for whom no other photo is left gets its own or a
+            copy, and so still matches.
         scores: [groups, captions, images], whose sum over the new pairs is made largest.
     """
-    from scipy.optimize import (
-        linear_sum_assignment,
-    )  # slow to import, and prediction never needs it
+    # This is slow to import, and prediction never needs it.
+    from scipy.optimize import linear_sum_assignment
 
     shown = np.arange(len(photos))
     for members, group_scores in zip(np.split(shown.copy(), len(scores)), scores, strict=True):
