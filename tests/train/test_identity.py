@@ -89,7 +89,9 @@ def test_a_rebuilt_store_is_named(changes, capsys):
         assert "/store holds other features" in capsys.readouterr().err
 
 
-def test_a_changed_start_model_is_named(capsys):
+def test_a_changed_start_model_is_named(capsys, monkeypatch):
+    # Once its folder is gone, start/model reads as a hub id.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     shutil.rmtree("start")
     assert main(["finetune", "run.yaml"]) == 0
     assert "finished already" in capsys.readouterr().err
