@@ -70,6 +70,9 @@ def hub(monkeypatch, tmp_path):
 
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.files, server.url = {}, f"http://127.0.0.1:{server.server_port}"
+    # Each client reads the address once. Made after the patch below, it would keep the mock's.
+    for client in (huggingface_hub.hf_api.api, transformers.utils.hub.hf_api()):
+        monkeypatch.setattr(client, "endpoint", server.url)
     constants = {
         "ENDPOINT": server.url,
         "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
@@ -80,9 +83,6 @@ def hub(monkeypatch, tmp_path):
     }
     for name, value in constants.items():
         monkeypatch.setattr(huggingface_hub.constants, name, value)
-    # These clients have read the address already.
-    for client in (huggingface_hub.hf_api.api, transformers.utils.hub.hf_api()):
-        monkeypatch.setattr(client, "endpoint", server.url)
     monkeypatch.setenv("HF_TOKEN", "mock")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
