@@ -22,6 +22,7 @@ from uniter.tasks.one_pass import OnePassSettings, swap_images
 from uniter.train.config import PAPER_MIX, PretrainConfig
 from uniter.train.config_file import load_config
 from uniter.train.engine import World
+from uniter.train.evaluate import evaluate
 
 ONE_PASS = "data.small.mix=null", "examples_per_step=12", "one_pass.group=4"
 SAMPLED = "one_pass.sampled_words=30"
@@ -222,6 +223,21 @@ def test_a_run_from_when_the_papers_mix_was_the_default_resumes_with_it(small_co
     assert pretrain(small_config, cut, *settings, "data.small.mix=null") == 0
     assert_same_run(cut, tmp_path / "whole", tolerance=0)
     assert pretrain(small_config, cut, *settings, "data.small.mix=null") == 0
+
+
+def test_evaluate_scores_only_the_heads_that_some_run_trained(small_config, small_data, tmp_path):
+    def scored(name, *settings, start=None):
+        if start:
+            settings += "model.from_scratch=false", f"model.checkpoint={tmp_path / start}/model"
+        assert pretrain(small_config, tmp_path / name, *ONE_PASS, "steps=1", *settings) == 0
+        data = small_data / "examples", small_data / "features"
+        return {key.split("/")[1] for key in evaluate(tmp_path / name / "model", *data, "val")}
+
+    default = {"mlm", "mlm_wrong_image", "itm", "wra"}
+    assert scored("first") == default
+    assert scored("second", "one_pass.weights.mrc=1", start="first") == default | {"mrc", "mrc_kl"}
+    assert scored("third", start="second") == default | {"mrc", "mrc_kl"}
+    assert scored("fourth", "model.new_projection=true", start="second") == default
 
 
 def test_naming_a_mix_or_wras_weight_keeps_the_papers_recipe():

@@ -160,14 +160,8 @@ class Packer:
         first = batch_of_step(0)
         self.longest, self.is_per_example = longest, first.is_per_example
         per_example = np.array([b.is_per_example for b in (first, *first.others.values())])
-        sizes = [
-            max(text + regions, 1),
-            text,
-            regions,
-            1,
-            *np.where(per_example, 1, text + regions),
-        ]
-        self.worst = worst = first.group * np.array(sizes)
+        targets = np.where(per_example, 1, text + regions)
+        self.worst = worst = first.group * np.r_[max(text + regions, 1), text, regions, 1, targets]
         if first.is_per_example:
             worst[TARGETS] = 1
         if worst[TOKENS] > max_tokens:
@@ -211,10 +205,8 @@ class Packer:
 
     def _pack(self, batch: GlobalBatch, examples: slice, limit: np.ndarray | None) -> Pack:
         which = slice(examples.start * batch.group, examples.stop * batch.group)
-        sequences, first_row = (
-            batch.sequences.part(which),
-            span(batch.sequences.lengths, which).start,
-        )
+        sequences = batch.sequences.part(which)
+        first_row = span(batch.sequences.lengths, which).start
         sources = [batch, *batch.others.values()]
         spans = [span(source.counts, examples) for source in sources]
         if limit is None:
@@ -236,9 +228,8 @@ class Packer:
             return Targets(padded(rows, size), labels, real, shared)
 
         targets, *others = map(load_targets, sources, spans, sizes)
-        by_loss = dict.fromkeys(self.weights, targets) | dict(
-            zip(batch.others, others, strict=True)
-        )
+        by_loss = dict.fromkeys(self.weights, targets)
+        by_loss |= zip(batch.others, others, strict=True)
         return Pack(sequences.read(capacity), by_loss)
 
 

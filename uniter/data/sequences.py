@@ -72,8 +72,7 @@ class Sequences:
         counts = self.store.counts[self.images]
         if self.kept is None:
             return counts
-        ends = np.r_[0, self.kept.cumsum()][counts.cumsum()]
-        return np.diff(ends, prepend=0).reshape(counts.shape)
+        return np.diff(_chosen_ends(self.kept, counts), prepend=0).reshape(counts.shape)
 
     @cached_property
     def region_counts(self) -> np.ndarray:
@@ -173,11 +172,8 @@ class Sequences:
         array, views, filled = joined.numpy(), self.views(name), 0
         if which is not None:
             counts = self.store.counts[self.images.ravel()]
-            places, ends = (
-                ranges(0 * counts, counts)[which],
-                np.r_[0, which.cumsum()][counts.cumsum()],
-            )
-            for view, end in zip(views, ends.tolist(), strict=True):
+            places = ranges(0 * counts, counts)[which]
+            for view, end in zip(views, _chosen_ends(which, counts).tolist(), strict=True):
                 # In any other mode, NumPy would copy the rows twice.
                 view.take(places[filled:end], axis=0, out=array[filled:end], mode="clip")
                 filled = end
@@ -186,6 +182,11 @@ class Sequences:
             np.concatenate(views, out=array[:filled])
         array[filled:] = 0
         return joined
+
+
+def _chosen_ends(which: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return [images], how many regions `which` has chosen by the end of each image's `counts`."""
+    return np.r_[0, which.cumsum()][counts.cumsum()]
 
 
 def _is_finite(values: np.ndarray) -> bool:

@@ -13,7 +13,7 @@ from uniter.data.plan import PairStream, check_has_negatives
 from uniter.data.sequences import Sequences
 from uniter.errors import UniterError
 from uniter.objectives import OBJECTIVES, Masking
-from uniter.objectives.itc import TEMPERATURE
+from uniter.objectives.itc import TEMPERATURE, ImageTextContrast
 from uniter.objectives.mlm import WordSampler
 from uniter.tasks.task import Runner
 
@@ -96,7 +96,7 @@ class OnePassSource:
         self._objectives = {
             name: OBJECTIVES[OBJECTIVES[name].host or name].with_masking(masking)
             for name in settings.objectives
-            if name != "itc"
+            if not isinstance(OBJECTIVES[name], ImageTextContrast)  # whose targets are the groups
         }
         self._mismatch = max((o.mismatch for o in self._objectives.values()), default=0)
         if self._mismatch:

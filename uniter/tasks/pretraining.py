@@ -35,9 +35,15 @@ from uniter.tasks.task import (
 
 
 class PretrainingSettings(TaskSettings):
-    """The `objectives` that a model has beyond the paper's, and a prefix for scores' names."""
+    """What a pretrained model's config says of its heads, and a prefix for scores' names.
+
+    Attributes:
+        objectives: those that it has beyond the paper's.
+        untrained: those of the paper's whose heads are still random.
+    """
 
     objectives: list[str] = []
+    untrained: list[str] = []
     score_prefix: str = ""
 
 
@@ -57,12 +63,13 @@ class Pretraining(Task):
         return corpus
 
     def evaluate(self, runner: Runner, scratch: Path | None = None) -> Result:
-        """Score every objective that the model has a head for, and the store has labels for."""
+        """Score each objective that the model has a trained head for, and the store labels for."""
         has_soft_labels = self.corpus.store.manifest.num_classes > 0
         names = [
             name
             for name, objective in OBJECTIVES.items()
             if name in (*PAPER_OBJECTIVES, *self.settings.objectives)
+            and name not in self.settings.untrained
             and (has_soft_labels or not objective.needs_soft_labels)
         ]
         corpus = self.as_captions(self.corpus)

@@ -188,14 +188,19 @@ class PretrainConfig(TrainConfig):
                 "Remove one or the other."
             )
         else:
-            self.wra_weight = (
-                OBJECTIVES["wra"].weight if self.wra_weight is None else self.wra_weight
-            )
+            if self.wra_weight is None:
+                self.wra_weight = OBJECTIVES["wra"].weight
             self.data = {
                 name: data.model_copy(update={"mix": data.mix or dict(PAPER_MIX)})
                 for name, data in self.data.items()
             }
         return self
+
+    def objective_weights(self, data_set: str) -> tuple[str, Mapping[str, float]]:
+        """Return the dotted key that chooses a data set's objectives, and its value."""
+        if self.one_pass:
+            return "one_pass.weights", self.one_pass.weights
+        return f"data.{data_set}.mix", self.data[data_set].mix or {}
 
     @property
     def data_by_name(self) -> Mapping[str, DataSettings]:

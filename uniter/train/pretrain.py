@@ -10,6 +10,7 @@ import torch
 
 from uniter.data.packing import Sharding
 from uniter.loading import ModelParts
+from uniter.loading.parts import DETECTOR_MODULES
 from uniter.objectives import OBJECTIVES, PAPER_OBJECTIVES, Masking
 from uniter.tasks.one_pass import MASKED_WORDS, OnePassSettings, OnePassSource
 from uniter.tasks.pretraining import MixedData, PretrainingPlan, mixed_sources
@@ -41,14 +42,13 @@ def build_pretraining(
     torch.manual_seed(config.seed)
     inputs = inputs or RunInputs(config).open()
     parts, data = inputs.adapted_parts(), []
-    for name, settings in config.data.items():
+    for name in config.data:
         as_captions = config.task_class(name).as_captions
         training = inputs.training_corpus(name, parts.checkpoint.config)
         validation = inputs.validation_corpus(name, parts.checkpoint.config)
         validation = validation and as_captions(validation)
-        weights = config.one_pass.weights if config.one_pass else settings.mix or {}
+        key, weights = config.objective_weights(name)
         objectives = [objective for objective in OBJECTIVES if weights.get(objective)]
-        key = "one_pass.weights" if config.one_pass else f"data.{name}.mix"
         data.append(MixedData(name, as_captions(training), validation, objectives, key))
 
     stores = [store for table in inputs.tables.values() for store in table.store.stores]
@@ -92,10 +92,19 @@ def _with_recorded_mix(config: PretrainConfig) -> PretrainConfig:
 
 
 def _with_heads(parts: ModelParts, data: list[MixedData]) -> ModelParts:
-    """List the objectives beyond the paper's in the model's config, so that it has their heads."""
+    """Say in the model's config which heads it has beyond the paper's, and which stay random."""
+    start = parts.checkpoint.config.task or {}
     trained = {name for data_set in data for name in data_set.objectives}
     trained |= {name for name, objective in OBJECTIVES.items() if objective.host in trained}
-    trained |= set((parts.checkpoint.config.task or {}).get("objectives", ())) & set(OBJECTIVES)
-    extra = sorted(name for name in trained - set(PAPER_OBJECTIVES) if OBJECTIVES[name].head)
-    task = {"objectives": extra} if extra else None
-    return replace(parts, checkpoint=parts.checkpoint.with_fields(task=task, fusion=None))
+    listed = trained | set(start.get("objectives", ())) & set(OBJECTIVES)
+    extra = sorted(name for name in listed - set(PAPER_OBJECTIVES) if OBJECTIVES[name].head)
+
+    def is_trained(name: str, head: str) -> bool:
+        is_renewed = parts.settings.new_projection and head in DETECTOR_MODULES
+        was_trained = parts.checkpoint.has(head) and name not in start.get("untrained", ())
+        return (was_trained and not is_renewed) or any(OBJECTIVES[n].head == head for n in trained)
+
+    heads = {name: OBJECTIVES[name].head for name in PAPER_OBJECTIVES}
+    untrained = [name for name, head in heads.items() if head and not is_trained(name, head)]
+    task = {key: names for key, names in (("objectives", extra), ("untrained", untrained)) if names}
+    return replace(parts, checkpoint=parts.checkpoint.with_fields(task=task or None, fusion=None))
