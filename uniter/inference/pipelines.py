@@ -9,7 +9,8 @@ from typing import Any
 from transformers import Pipeline
 from transformers.pipelines import PIPELINE_REGISTRY
 
-from uniter.inference.processor import UniterProcessor, pop_hub_options
+from uniter.inference.processor import UniterProcessor
+from uniter.model.loading import pop_hub_options
 from uniter.ops.devices import DTYPES
 
 

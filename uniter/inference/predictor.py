@@ -18,13 +18,8 @@ from uniter.extract import Runtime
 from uniter.files import atomic
 from uniter.inference.examples import Example, open_examples
 from uniter.inference.exported import FILE, OnnxModel
-from uniter.inference.processor import (
-    Images,
-    Inputs,
-    UniterProcessor,
-    pop_hub_options,
-    push,
-)
+from uniter.inference.hub import push
+from uniter.inference.processor import Images, Inputs, UniterProcessor
 from uniter.loading import load
 from uniter.loading.card import write_card
 from uniter.loading.processor_file import SAVED_FIELDS, saved_fields
@@ -32,7 +27,7 @@ from uniter.loading.self_check import kernels_can_score
 from uniter.model.checkpoint import find_file
 from uniter.model.config import UniterConfig
 from uniter.model.encoder import encoder_of
-from uniter.model.loading import UniterPreTrainedModel
+from uniter.model.loading import UniterPreTrainedModel, pop_hub_options
 from uniter.ops.devices import Precision
 from uniter.tasks.registry import name_task, task_name
 from uniter.tasks.task import CPU_TOKENS_PER_PACK, Prediction, Task

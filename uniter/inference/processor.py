@@ -5,17 +5,15 @@ Registering the Auto classes imports this module, so it imports `uniter.extract`
 
 import logging
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
 import torch.nn.functional as F
-from huggingface_hub import HfApi
 from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import (
@@ -32,11 +30,12 @@ from uniter.data.tokens import UNKNOWN_WORDS, TextEncoder
 from uniter.errors import UniterError
 from uniter.inference.collate import collate, split
 from uniter.inference.examples import open_examples
+from uniter.inference.hub import push
 from uniter.loading.parts import load_tokenizer, saved_settings
 from uniter.loading.processor_file import SAVED_FIELDS, saved_fields, write_processor_file
 from uniter.model.checkpoint import Checkpoint, find_file, read_fields, with_bases
 from uniter.model.config import UniterConfig
-from uniter.model.loading import HUB_OPTIONS
+from uniter.model.loading import pop_hub_options
 from uniter.tasks.registry import TASKS, as_trained, task_name
 from uniter.tasks.task import Task
 
@@ -51,8 +50,6 @@ CHOICES = {
     "padding": (True, False, "longest", "max_length", "do_not_pad"),
     "truncation": (None, True, False, "longest_first", "only_first", "do_not_truncate"),
 }
-# Marks the blank card that transformers' `push_to_hub` leaves.
-BLANK_CARD = "This model card has been automatically generated."
 
 type Images = Photo | np.ndarray | Tensor | Regions | Sequence[Any]
 
@@ -335,43 +332,6 @@ def _per_example(name: str, values: Any, count: int) -> list[Any]:
     if not isinstance(values, list | tuple | np.ndarray | torch.Tensor) or len(values) != count:
         raise UniterError(f"Give {name} as a list of {count}, with one for each example.")
     return list(values)
-
-
-def pop_hub_options(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: options.pop(key) for key in HUB_OPTIONS if key in options}
-
-
-def push(
-    save: Callable[[Path], None],
-    config: UniterConfig,
-    repo_id: str,
-    private: bool | None = None,
-    token: bool | str | None = None,
-    **commit: Any,
-) -> str:
-    """Upload files and a model card in one commit, and return its address.
-
-    A card that a person wrote on the hub stays.
-
-    Args:
-        save: writes the files into a new folder.
-        commit: options of `HfApi.upload_folder`, such as `commit_message` and `revision`.
-    """
-    from uniter.loading.card import CARD, GENERATED, write_card
-
-    api, revision = HfApi(token=token), commit.get("revision")
-    repo_id = api.create_repo(repo_id, private=private, exist_ok=True).repo_id
-    with TemporaryDirectory() as scratch:
-        save(folder := Path(scratch) / "model")
-        (folder / CARD).unlink(missing_ok=True)
-        old_card = BLANK_CARD
-        if api.file_exists(repo_id, CARD, revision=revision):
-            path = api.hf_hub_download(repo_id, CARD, revision=revision, cache_dir=scratch)
-            old_card = Path(path).read_text(encoding="utf-8", errors="replace")
-        # A processor that was saved without its model does not know what the card should say.
-        if config.architectures and (GENERATED in old_card or BLANK_CARD in old_card):
-            write_card(folder, config, repo_id)
-        return api.upload_folder(repo_id=repo_id, folder_path=folder, **commit).commit_url
 
 
 AutoProcessor.register(UniterConfig, UniterProcessor)

@@ -22,6 +22,10 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "revision", "s
 ENCODER_PARTS = ("embeddings", "img_embeddings", "encoder", "pooler")
 
 
+def pop_hub_options(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+
+
 class UniterPreTrainedModel(PreTrainedModel):
     """The base of every UNITER model.
 
@@ -63,7 +67,7 @@ class UniterPreTrainedModel(PreTrainedModel):
         A missing encoder weight is an error, and so is half a head. Whole heads that are new or
         unused are logged. Other options, config fields among them, are those of transformers.
         """
-        hub = {key: options.pop(key) for key in HUB_OPTIONS if key in options}
+        hub = pop_hub_options(options)
         # The Auto classes may pass an adapter's base model as the source.
         source = (options.pop("adapter_kwargs", None) or {}).get("_adapter_model_path", source)
         checkpoint = Checkpoint.read(source, **hub)
