@@ -12,7 +12,9 @@ def test_steps_follow_the_data_until_time_runs_out():
         return choose(examples, minutes=minutes)["steps"]
 
     assert steps(16_000, 1000) == 2 * steps(8000, 1000)
-    assert steps(16_000, 1000) > steps(16_000, 2) > steps(16_000, -5) == recipe.MIN_STEPS
+    assert steps(16_000, 1000) > steps(16_000, 2) > steps(16_000, 0) == recipe.MIN_STEPS
+    assert steps(16_000, recipe.minutes_left(5, spent=3)) == steps(16_000, 2)
+    assert steps(16_000, recipe.minutes_left(5, spent=10)) == steps(16_000, 2)
 
 
 def test_rare_answers_go_only_when_there_are_too_many(monkeypatch):

@@ -18,7 +18,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from uniter.auto.examples import MAX_ROWS, NO_TEXT, Examples, read_examples
-from uniter.auto.recipe import choose_recipe, is_english, task_settings
+from uniter.auto.recipe import choose_recipe, is_english, minutes_left, task_settings
 from uniter.auto.report import write_report
 from uniter.data.store.format import MANIFEST, Manifest
 from uniter.data.tables import TableSource, as_sources, open_table
@@ -63,13 +63,14 @@ def fit(
             paths it has.
         task: vqa, retrieval, classification, multilabel or regression. By default the columns tell.
         minutes: caps the steps, at those that should fit in what extraction leaves of this time.
+            After a longer extraction, they still get a tenth of its time.
         columns: the heading of the image, text, label or split, or "" for none.
         detector: by default `siglip`, or that of a feature store which is in `out` already.
         weights: a named detector's, if they are not its usual ones.
         settings: overrides of the config that is chosen, as `key=value` or in a dict.
         callback: that of `finetune`.
     """
-    deadline = time.monotonic() + 60 * minutes
+    started = time.monotonic()
     if not 0 < minutes < inf:
         raise UniterError(f"--minutes is {minutes}. Give a number above 0.")
     if out is None:
@@ -94,7 +95,7 @@ def fit(
             print(extract(photos, store, detector, only=examples.photos))
             if not (out / CONFIG).exists():
                 print(summary := examples.write(out / "examples", store))
-                left = (deadline - time.monotonic()) / 60
+                left = minutes_left(minutes, spent=(time.monotonic() - started) / 60)
                 config = _choose_config(examples, summary.splits["train"], left, out, settings)
                 _write_config(out / CONFIG, config.model_dump(mode="json", exclude_unset=True))
             config = load_config(FinetuneConfig, out / CONFIG, _paths(out))

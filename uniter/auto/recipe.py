@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 EPOCHS, MIN_STEPS, VALIDATIONS = 4, 24, 8
 STEP_SHARE = 0.5  # of the time. The rest is for text vectors, the probe and validation.
+MIN_LEFT = 0.2  # of extraction's time, so that an hour's wait does not end in a few steps
 REGIONS, WORDPIECES_PER_WORD = 10, 1.3
 MAX_ANSWERS = 3000
 MIN_WHOLE_WORDS = 0.7
@@ -35,6 +36,11 @@ STARTS = {
     (True, True): Start({"checkpoint": MINILM}, 0.03, 2e-6),
     (True, False): Start({"checkpoint": MULTILINGUAL}, 0.05, 4e-6),
 }
+
+
+def minutes_left(minutes: float, spent: float) -> float:
+    """Return the time for training, once extraction has `spent` some or all of the `minutes`."""
+    return max(minutes - spent, MIN_LEFT * spent)
 
 
 def choose_recipe(

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=float,
         default=15,
-        help="train no longer than should fit in this time, with extraction (default: 15)",
+        help="the time to aim for, with extraction, which always finishes (default: 15)",
     )
     add(
         "--column",
