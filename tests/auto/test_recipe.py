@@ -17,6 +17,26 @@ def test_steps_follow_the_data_until_time_runs_out():
     assert steps(16_000, recipe.minutes_left(5, spent=10)) == steps(16_000, 2)
 
 
+@pytest.mark.parametrize(
+    ("examples", "mean_words", "regions", "minutes", "group"),
+    [
+        (30_000, 12, 10, 120, 512),
+        (5000, 12, 10, 120, 128),
+        (30_000, 12, 10, 2, 128),
+        (30_000, 12, 100, 1000, 128),
+        (30_000, 200, 10, 10_000, 128),
+        (50, 12, 10, 120, 50),
+    ],
+)
+def test_retrievals_group_suits_the_data_and_fits_a_pack(
+    examples, mean_words, regions, minutes, group
+):
+    chosen = recipe.choose_recipe("retrieval", examples, mean_words, True, False, minutes, regions)
+    assert chosen["examples_per_step"] == group
+    assert recipe.task_settings("retrieval", [], group)["group"] >= group
+    assert chosen["tokens_per_pack"] >= group * (chosen["max_wordpieces"] + 2 + regions)
+
+
 def test_rare_answers_go_only_when_there_are_too_many(monkeypatch):
     rows = [{"answers": [letter]} for letter in "aaabbccd"] + [{"answers": None}]
     for limit, min_count in (4, 1), (3, 2), (2, 3):

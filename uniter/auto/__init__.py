@@ -18,8 +18,9 @@ import yaml
 from filelock import FileLock, Timeout
 
 from uniter.auto.examples import MAX_ROWS, NO_TEXT, Examples, read_examples
-from uniter.auto.recipe import choose_recipe, is_english, minutes_left, task_settings
+from uniter.auto.recipe import REGIONS, choose_recipe, is_english, minutes_left, task_settings
 from uniter.auto.report import write_report
+from uniter.data.store import FeatureStore
 from uniter.data.store.format import MANIFEST, Manifest
 from uniter.data.tables import TableSource, as_sources, open_table
 from uniter.errors import UniterError
@@ -96,7 +97,8 @@ def fit(
             if not (out / CONFIG).exists():
                 print(summary := examples.write(out / "examples", store))
                 left = minutes_left(minutes, spent=(time.monotonic() - started) / 60)
-                config = _choose_config(examples, summary.splits["train"], left, out, settings)
+                count, regions = summary.splits["train"], int(FeatureStore(store).counts.max())
+                config = _choose_config(examples, count, left, out, settings, regions)
                 _write_config(out / CONFIG, config.model_dump(mode="json", exclude_unset=True))
             config = load_config(FinetuneConfig, out / CONFIG, _paths(out))
             length = f"{config.epochs:g} epochs in" if config.epochs else f"{config.steps:,}"
@@ -128,20 +130,22 @@ def _as_overrides(settings: Sequence[str] | Mapping[str, Any]) -> Sequence[str]:
 
 
 def _choose_config(
-    examples: Examples, count: int, minutes: float, out: Path, settings: Sequence[str]
+    examples: Examples,
+    count: int,
+    minutes: float,
+    out: Path,
+    settings: Sequence[str],
+    regions: int = REGIONS,
 ) -> FinetuneConfig:
     """Return the config for `count` training examples, with the user's `settings` applied."""
     texts, task = [row["text"] for row in examples.rows], examples.task
     mean_words = fmean(len(text.split()) for text in texts)
 
     def build(english: bool) -> FinetuneConfig:
-        values: dict[str, Any] = {
-            "task": task_settings(task, examples.rows),
-            "data": {"validation_split": "val"},
-        }
-        values |= choose_recipe(
-            task, count, mean_words, english, torch.cuda.is_available(), minutes
-        )
+        has_gpu = torch.cuda.is_available()
+        values = choose_recipe(task, count, mean_words, english, has_gpu, minutes, regions)
+        values["task"] = task_settings(task, examples.rows, values["examples_per_step"])
+        values["data"] = {"validation_split": "val"}
         if any(
             setting.startswith(("model.preset=", "model.from_scratch=")) for setting in settings
         ):

@@ -8,10 +8,14 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
+from uniter.train.config import TOKENS_PER_PACK
+
 EPOCHS, MIN_STEPS, VALIDATIONS = 4, 24, 8
 STEP_SHARE = 0.5  # of the time. The rest is for text vectors, the probe and validation.
 MIN_LEFT = 0.2  # of extraction's time, so that an hour's wait does not end in a few steps
 REGIONS, WORDPIECES_PER_WORD = 10, 1.3
+# SigLIP tells most pairs apart already, so retrieval learns more from a larger group of negatives.
+GROUP, LARGE_GROUP, MIN_LARGE_STEPS = 128, 512, 100
 MAX_ANSWERS = 3000
 MIN_WHOLE_WORDS = 0.7
 # The commonest words of languages close to English, which its tokenizers know too.
@@ -44,38 +48,58 @@ def minutes_left(minutes: float, spent: float) -> float:
 
 
 def choose_recipe(
-    task: str, examples: int, mean_words: float, is_english: bool, has_gpu: bool, minutes: float
+    task: str,
+    examples: int,
+    mean_words: float,
+    is_english: bool,
+    has_gpu: bool,
+    minutes: float,
+    regions: int = REGIONS,
 ) -> dict[str, Any]:
-    """Return the model, steps, batch and rate for this many training examples, as config keys."""
+    """Return the model, steps, batch and rate for this many training examples, as config keys.
+
+    Args:
+        regions: the most that any image has.
+    """
     start, wordpieces = STARTS[has_gpu, is_english], WORDPIECES_PER_WORD * mean_words
     max_wordpieces = min(max(60, ceil(2 * wordpieces)), 256)
     # Retrieval reads each example alone, twice, and in three pairs.
-    batch, passes = (128, 4.5) if task == "retrieval" else (32, 1)
-    batch = min(batch, examples)
-    tokens = passes * batch * (min(wordpieces, max_wordpieces) + 2 + REGIONS)
-    affordable = STEP_SHARE * 60 * minutes / (start.per_step + tokens * start.per_token)
-    interval = ceil(max(min(EPOCHS * examples / batch, affordable), MIN_STEPS) / VALIDATIONS)
+    batch, passes = (GROUP, 4.5) if task == "retrieval" else (32, 1)
+    batch, rate, longest = min(batch, examples), 2e-4, max_wordpieces + 2 + regions
+
+    def steps(batch: int) -> float:
+        tokens = passes * batch * (min(wordpieces, max_wordpieces) + 2 + regions)
+        affordable = STEP_SHARE * 60 * minutes / (start.per_step + tokens * start.per_token)
+        return min(EPOCHS * examples / batch, affordable)
+
+    has_room = task == "retrieval" and LARGE_GROUP * longest <= 2 * TOKENS_PER_PACK
+    if has_room and steps(LARGE_GROUP) >= MIN_LARGE_STEPS:
+        batch, rate = LARGE_GROUP, 3e-4
+    interval = ceil(max(steps(batch), MIN_STEPS) / VALIDATIONS)
     return {
         "model": dict(start.model),
         "probe": {"sentence_encoder": MINILM if is_english else MULTILINGUAL},
         "steps": interval * VALIDATIONS,
         "examples_per_step": batch,
         "max_wordpieces": max_wordpieces,
-        "optimizer": {"learning_rate": 2e-4, "warmup": 0.1},
+        "tokens_per_pack": max(TOKENS_PER_PACK, batch * longest),  # a group stays in one pack
+        "optimizer": {"learning_rate": rate, "warmup": 0.1},
         "validate_every": interval,
         "save_every": max(interval, 50),
         "log_every": ceil(interval / 8),
     }
 
 
-def task_settings(task: str, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Return the config's `task` for these examples."""
+def task_settings(task: str, rows: Sequence[dict[str, Any]], batch: int = GROUP) -> dict[str, Any]:
+    """Return the config's `task` for these examples, in steps of `batch`."""
     if task == "vqa":
         best = (Counter(row["answers"]).most_common(1)[0][0] for row in rows if row["answers"])
         counts = sorted(Counter(best).values(), reverse=True)
         min_count = 1 + max(counts[MAX_ANSWERS:], default=0)
         return {"name": task, "loss": "softmax", "min_answer_count": min_count}
-    return {"name": task} | ({"contrastive": True} if task == "retrieval" else {})
+    if task == "retrieval":
+        return {"name": task, "contrastive": True, "group": max(batch, GROUP)}
+    return {"name": task}
 
 
 def is_english(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> bool:
