@@ -58,7 +58,8 @@ def assert_learned_and_saved():
     assert last["mine/mlm/loss"] < first["mine/mlm/loss"]
 
     model, saved = UniterForPreTraining.from_pretrained(MODEL), weights(RUN)
-    assert model.config.task["objectives"] == ["word_order"]
+    untrained = ["mrfr", "mrc", "mrc_kl", "itm"]
+    assert model.config.task == {"objectives": ["word_order"], "untrained": untrained}
     assert torch.equal(model.word_order.weight, saved["word_order.weight"])
     assert torch.equal(model.word_order.bias, saved["word_order.bias"])
 
