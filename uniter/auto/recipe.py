@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from uniter.train.config import TOKENS_PER_PACK
+from uniter.train.config import MINILM, TOKENS_PER_PACK
 
 EPOCHS, MIN_STEPS, VALIDATIONS = 4, 24, 8
 STEP_SHARE = 0.5  # of the time. The rest is for text vectors, the probe and validation.
@@ -21,7 +21,6 @@ MIN_WHOLE_WORDS = 0.7
 # The commonest words of languages close to English, which its tokenizers know too.
 FOREIGN = set("de la le les un une des et el en los del il di que um der die und het een".split())
 
-MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 
 

@@ -31,6 +31,7 @@ from uniter.tasks.registry import TASKS, task_settings
 from uniter.tasks.task import Task, TaskSettings
 
 TOKENS_PER_PACK = 24_576
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MAX_STEPS = 100_000_000
 PAPER_MIX = {"itm": 2.0, "mlm": 2.0, "mrfr": 1.0, "mrc_kl": 1.0}
 
@@ -218,7 +219,7 @@ class ProbeSettings(Section):
         aligned: whether those of SigLIP's text tower are too, where the store is SigLIP's.
     """
 
-    sentence_encoder: str | None = "sentence-transformers/all-MiniLM-L6-v2"
+    sentence_encoder: str | None = MINILM
     aligned: bool = True
 
 
