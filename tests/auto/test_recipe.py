@@ -31,10 +31,19 @@ def test_steps_follow_the_data_until_time_runs_out():
 def test_retrievals_group_suits_the_data_and_fits_a_pack(
     examples, mean_words, regions, minutes, group
 ):
-    chosen = recipe.choose_recipe("retrieval", examples, mean_words, True, False, minutes, regions)
+    chosen = recipe.choose_recipe(
+        "retrieval", examples, mean_words, True, False, minutes, [regions]
+    )
     assert chosen["examples_per_step"] == group
-    assert recipe.task_settings("retrieval", [], group)["group"] >= group
+    assert chosen["task"]["group"] >= group
     assert chosen["tokens_per_pack"] >= group * (chosen["max_wordpieces"] + 2 + regions)
+
+
+def test_the_mean_image_sets_the_steps_and_the_largest_the_pack():
+    choose = partial(recipe.choose_recipe, "retrieval", 30_000, 12, True, False, 5)
+    even, uneven = choose([20] * 20), choose([10] * 19 + [210])
+    assert even["steps"] == uneven["steps"] > choose([210])["steps"]
+    assert even["tokens_per_pack"] < uneven["tokens_per_pack"] == choose([210])["tokens_per_pack"]
 
 
 def test_rare_answers_go_only_when_there_are_too_many(monkeypatch):

@@ -97,8 +97,8 @@ def fit(
             if not (out / CONFIG).exists():
                 print(summary := examples.write(out / "examples", store))
                 left = minutes_left(minutes, spent=(time.monotonic() - started) / 60)
-                count, regions = summary.splits["train"], int(FeatureStore(store).counts.max())
-                config = _choose_config(examples, count, left, out, settings, regions)
+                count, region_counts = summary.splits["train"], FeatureStore(store).counts.tolist()
+                config = _choose_config(examples, count, left, out, settings, region_counts)
                 _write_config(out / CONFIG, config.model_dump(mode="json", exclude_unset=True))
             config = load_config(FinetuneConfig, out / CONFIG, _paths(out))
             length = f"{config.epochs:g} epochs in" if config.epochs else f"{config.steps:,}"
@@ -135,7 +135,7 @@ def _choose_config(
     minutes: float,
     out: Path,
     settings: Sequence[str],
-    regions: int = REGIONS,
+    region_counts: Sequence[int] = (REGIONS,),
 ) -> FinetuneConfig:
     """Return the config for `count` training examples, with the user's `settings` applied."""
     texts, task = [row["text"] for row in examples.rows], examples.task
@@ -143,8 +143,8 @@ def _choose_config(
 
     def build(english: bool) -> FinetuneConfig:
         has_gpu = torch.cuda.is_available()
-        values = choose_recipe(task, count, mean_words, english, has_gpu, minutes, regions)
-        values["task"] = task_settings(task, examples.rows, values["examples_per_step"])
+        values = choose_recipe(task, count, mean_words, english, has_gpu, minutes, region_counts)
+        values["task"] = task_settings(task, examples.rows) | values["task"]
         values["data"] = {"validation_split": "val"}
         if any(
             setting.startswith(("model.preset=", "model.from_scratch=")) for setting in settings

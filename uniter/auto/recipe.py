@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from math import ceil
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
@@ -53,21 +54,22 @@ def choose_recipe(
     is_english: bool,
     has_gpu: bool,
     minutes: float,
-    regions: int = REGIONS,
+    region_counts: Sequence[int] = (REGIONS,),
 ) -> dict[str, Any]:
     """Return the model, steps, batch and rate for this many training examples, as config keys.
 
     Args:
-        regions: the most that any image has.
+        region_counts: of each image.
     """
     start, wordpieces = STARTS[has_gpu, is_english], WORDPIECES_PER_WORD * mean_words
     max_wordpieces = min(max(60, ceil(2 * wordpieces)), 256)
     # Retrieval reads each example alone, twice, and in three pairs.
     batch, passes = (GROUP, 4.5) if task == "retrieval" else (32, 1)
-    batch, rate, longest = min(batch, examples), 2e-4, max_wordpieces + 2 + regions
+    batch, rate, longest = min(batch, examples), 2e-4, max_wordpieces + 2 + max(region_counts)
+    mean_length = min(wordpieces, max_wordpieces) + 2 + fmean(region_counts)
 
     def steps(batch: int) -> float:
-        tokens = passes * batch * (min(wordpieces, max_wordpieces) + 2 + regions)
+        tokens = passes * batch * mean_length
         affordable = STEP_SHARE * 60 * minutes / (start.per_step + tokens * start.per_token)
         return min(EPOCHS * examples / batch, affordable)
 
@@ -78,6 +80,7 @@ def choose_recipe(
     return {
         "model": dict(start.model),
         "probe": {"sentence_encoder": MINILM if is_english else MULTILINGUAL},
+        "task": {"group": max(batch, GROUP)} if task == "retrieval" else {},
         "steps": interval * VALIDATIONS,
         "examples_per_step": batch,
         "max_wordpieces": max_wordpieces,
@@ -89,16 +92,14 @@ def choose_recipe(
     }
 
 
-def task_settings(task: str, rows: Sequence[dict[str, Any]], batch: int = GROUP) -> dict[str, Any]:
-    """Return the config's `task` for these examples, in steps of `batch`."""
+def task_settings(task: str, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return the config's `task` for these examples."""
     if task == "vqa":
         best = (Counter(row["answers"]).most_common(1)[0][0] for row in rows if row["answers"])
         counts = sorted(Counter(best).values(), reverse=True)
         min_count = 1 + max(counts[MAX_ANSWERS:], default=0)
         return {"name": task, "loss": "softmax", "min_answer_count": min_count}
-    if task == "retrieval":
-        return {"name": task, "contrastive": True, "group": max(batch, GROUP)}
-    return {"name": task}
+    return {"name": task} | ({"contrastive": True} if task == "retrieval" else {})
 
 
 def is_english(texts: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> bool:
